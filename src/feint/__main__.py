@@ -1,0 +1,3 @@
+from feint.cli.app import app
+
+app(prog_name="feint")

@@ -1,0 +1,1 @@
+"""Attacks. They search, and leave counting, judging and saving to the layers above."""

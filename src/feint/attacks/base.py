@@ -1,0 +1,157 @@
+"""What an attack is given, what it declares, and the two shapes that it can take."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from torch import Tensor
+
+from feint.core.draws import Draws
+from feint.core.errors import Refusal
+from feint.core.goal import Goal
+from feint.core.reply import Ask, Feedback, Reply
+from feint.core.rows import Rows, spans
+from feint.core.threat import Threat
+from feint.models.surrogate import Surrogate
+
+State = TypeVar("State", bound=Rows)
+
+
+def _quotient(value: Any) -> Any:
+    if isinstance(value, str) and "/" in value:
+        numerator, denominator = map(float, value.split("/"))
+        return numerator / denominator if denominator else value
+    return value
+
+
+Amount = Annotated[float, BeforeValidator(_quotient), Field(gt=0)]
+"""A positive setting in pixel units, which may be written as 2/255."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Other images for attacks that mix them in. It is the same whatever the batch."""
+
+    pixels: Tensor
+    """uint8 [P, C, H, W]."""
+    labels: Tensor
+    """[P]: their classes, or -1 where none was given."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The circumstances of a run, which are the same for all of its images."""
+
+    threat: Threat
+    budget: int
+    batch_size: int
+    """The most images to put through a network at once."""
+    surrogates: tuple[Surrogate, ...] = ()
+    feedback: Feedback = "scores"
+    pool: Callable[[], Pool] = field(default=lambda: Pool(torch.empty(0), torch.empty(0)))
+
+
+@dataclass
+class Task(Rows):
+    """A cohort of images to attack."""
+
+    clean: Tensor
+    """[N, C, H, W] in [0, 1], on the 8-bit grid."""
+    goal: Goal
+    draws: Draws
+    passes: Tensor
+    """[N]: surrogate passes spent so far, each one image forward and backward."""
+    setting: Setting
+    reply: Reply | None = None
+    """The victim's answer to the clean images, which is already paid for."""
+
+    @property
+    def threat(self) -> Threat:
+        return self.setting.threat
+
+    @property
+    def surrogates(self) -> tuple[Surrogate, ...]:
+        return self.setting.surrogates
+
+    @property
+    def clean_scores(self) -> Tensor:
+        assert self.reply is not None
+        return self.reply.scores
+
+    def project(self, candidates: Tensor) -> Tensor:
+        return self.threat.project(candidates, self.clean)
+
+    @torch.enable_grad()
+    def gradient(
+        self, objective: Callable[[Tensor, Tensor], Tensor], at: Tensor, where: Tensor
+    ) -> Tensor:
+        """The gradient of `objective(pixels, rows)` in one pass a row, and zero where masked."""
+        result, chosen = torch.zeros_like(at), where.nonzero()[:, 0]
+        for span in spans(len(chosen), self.setting.batch_size):
+            pixels = at[chosen[span]].requires_grad_()
+            (gradient,) = torch.autograd.grad(objective(pixels, chosen[span]).sum(), pixels)
+            result[chosen[span]] = gradient.nan_to_num(0, 0, 0)
+        self.passes += where
+        return result
+
+
+@dataclass(frozen=True)
+class Needs:
+    scores: bool = False
+    surrogates: Literal["none", "any", "same classes"] = "none"
+    channels: int | None = None
+    partners: bool = False
+
+
+class Attack(BaseModel):
+    """An attack's fields are its settings, given on the command line as `name:key=value`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Everything about the attack that decides its results."""
+        return self.model_dump(mode="json")
+
+    def check(self, setting: Setting, shape: torch.Size) -> None:
+        """Refuse circumstances in which the method cannot apply."""
+        needs = self.needs
+        if needs.scores and setting.feedback == "label":
+            raise Refusal("it needs scores, and the model gives only labels: use auto or rays")
+        if needs.channels not in (None, shape[0]):
+            raise Refusal(f"it needs {needs.channels} channels, and the images have {shape[0]}")
+        if needs.surrogates != "none" and not setting.surrogates:
+            raise Refusal("it needs a surrogate: name one with --surrogate")
+        for surrogate in setting.surrogates if needs.surrogates == "same classes" else ():
+            if surrogate.positions is not None and surrogate.shared < len(surrogate.positions):
+                raise Refusal(
+                    f"it needs surrogates with the victim's classes, and {surrogate.name} has "
+                    f"{surrogate.shared} of the {len(surrogate.positions)}: use auto"
+                )
+        if needs.partners and len(setting.pool().pixels) < 2:
+            raise Refusal("it mixes in other images, and there is only one: give more")
+
+
+class QueryAttack(Attack, Generic[State]):
+    """A search in masked, batched steps. The engine drops finished rows between them."""
+
+    @abstractmethod
+    def start(self, task: Task, ask: Ask) -> State: ...
+
+    @abstractmethod
+    def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
+        """Iteration `t`, counted from 0."""
+
+
+class TransferAttack(Attack):
+    """Crafts without the victim. The result is then tried once on each victim."""
+
+    @abstractmethod
+    def craft(self, task: Task) -> Tensor:
+        """8-bit images inside the ball."""

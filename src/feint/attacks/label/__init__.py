@@ -1,0 +1,1 @@
+"""Attacks that read only the victim's label."""

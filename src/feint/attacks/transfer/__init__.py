@@ -1,0 +1,1 @@
+"""Attacks that craft on surrogates and try the result once."""

@@ -1,0 +1,30 @@
+"""`feint.list`."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from feint.attacks.base import TransferAttack
+from feint.attacks.registry import attack_types
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: str
+    description: str
+    settings: dict[str, Any]
+    """Each setting's default. None means that it is chosen to suit the run."""
+
+
+def list() -> tuple[Entry, ...]:
+    """Every attack, with its settings."""
+    return tuple(
+        Entry(
+            name,
+            "transfer" if issubclass(kind, TransferAttack) else "query",
+            inspect.getdoc(kind) or "",
+            {key: field.default for key, field in kind.model_fields.items()},
+        )
+        for name, kind in attack_types().items()
+    )

@@ -1,0 +1,120 @@
+"""The keyword arguments of the public functions, which are also the commands' options."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
+
+from feint.core.errors import Refusal, describe
+from feint.data.images import ImageSet, Size
+from feint.data.reading import read_images
+from feint.data.tables import Columns
+from feint.models.loading import load
+from feint.models.model import Model, ModelLike
+
+
+def listed(value: Any) -> list[Any]:
+    """One thing or several as a list."""
+    return [] if value is None else [*value] if isinstance(value, list | tuple) else [value]
+
+
+def _size(value: Any) -> Any:
+    sides = re.split("[x×]", value.lower()) if isinstance(value, str) else listed(value)
+    return sides * 2 if len(sides) == 1 else sides or None
+
+
+class Inputs(BaseModel):
+    """How images are read and where the work runs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    surrogate: Annotated[list[Any], BeforeValidator(listed)] = []
+    eps: float | str = "8/255"
+    norm: str = "linf"
+    limit: PositiveInt | None = None
+    skip: NonNegativeInt = 0
+    seed: int = 0
+    batch_size: PositiveInt | None = None
+    device: Any = None
+    size: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = None
+    channels: int | None = None
+    file_column: str | None = None
+    label_column: str | None = None
+    target_column: str | None = None
+    image_folder: Path | None = None
+    label_base: int = 0
+
+    @field_validator("channels")
+    @classmethod
+    def _grey_or_colour(cls, channels: int | None) -> int | None:
+        if channels not in (None, 1, 3):
+            raise ValueError("must be 1 or 3")
+        return channels
+
+    def read(self, images: Any, labels: Any = None) -> ImageSet:
+        columns = Columns(self.file_column, self.label_column, self.target_column)
+        return read_images(images, labels, columns, self.image_folder, self.label_base)
+
+    def geometry(self, models: list[Model], images: ImageSet) -> tuple[Size | None, int]:
+        """The size and channels that images get: as asked, or as the first model declares."""
+        size = self.size or next((model.size for model in models if model.size), None)
+        channels = self.channels or next((m.channels for m in models if m.channels), None)
+        return size, channels or images.channels()
+
+
+class Options(Inputs):
+    attack: Annotated[list[str], BeforeValidator(listed)] = ["auto"]
+    queries: PositiveInt = 10_000
+    target: Any = None
+    classes: Any = None
+
+
+def choose_device(asked: Any) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise Refusal(f"device '{asked}' is unavailable ({describe(error)}): try cpu") from None
+
+
+def load_all(models: list[ModelLike], device: torch.device) -> list[Model]:
+    """Models with distinct names."""
+    loaded: list[Model] = []
+    for model in (load(model, device) for model in models):
+        if any(other.name == model.name for other in loaded):
+            model = replace(model, name=f"{model.name}#{len(loaded) + 1}")
+        loaded.append(model)
+    return loaded
+
+
+def with_classes(model: Model, classes: Any) -> Model:
+    """`classes` is a count, a list of names, or a text file with one name a line."""
+    if isinstance(classes, str) and classes.isdecimal():
+        classes = int(classes)
+    elif isinstance(classes, str | Path):
+        try:
+            classes = Path(classes).read_text("utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeDecodeError) as error:
+            raise Refusal(f"--classes takes a number or a UTF-8 file: {describe(error)}") from None
+    return model if classes is None else replace(model, classes=classes)
+
+
+@contextlib.contextmanager
+def own_torch_state() -> Iterator[None]:
+    """Building models draws from torch's global generators, and callers may have autograd off."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        yield

@@ -1,0 +1,70 @@
+"""A run folder, read back."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from feint.audit.summary import Figures, Row, summarise, warnings
+from feint.core.errors import Refusal, describe
+
+FORMAT = 1
+MANIFEST, RESULTS, SUMMARY = "manifest.json", "results.jsonl", "summary.json"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        newer = manifest["feint_format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Refusal(f"'{folder}' is not a run folder: it has no {MANIFEST} from feint") from None
+    if newer:
+        raise Refusal(f"'{folder}' was written by a newer feint: upgrade to read it")
+    return manifest
+
+
+def read_rows(folder: Path) -> tuple[list[Row], int]:
+    """The rows, and how many bytes they fill. A last line that a kill tore is not among them."""
+    path = folder / RESULTS
+    content = path.read_bytes() if path.exists() else b""
+    whole = content[: content.rfind(b"\n") + 1]
+    try:
+        return [Row.model_validate_json(line) for line in whole.splitlines()], len(whole)
+    except ValidationError as error:
+        raise Refusal(f"{path} is damaged; remove the bad line: {describe(error)}") from None
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """The result of `attack` or `transfer`. Every figure is computed from the folder's rows."""
+
+    path: Path
+    manifest: dict[str, Any]
+    rows: list[Row]
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        return cls(Path(path), read_manifest(Path(path)), read_rows(Path(path))[0])
+
+    @property
+    def complete(self) -> bool:
+        return len(self.rows) == self.manifest["expected_rows"]
+
+    @property
+    def summary(self) -> list[Figures]:
+        """One entry for each attack and victim, and in a transfer run for each surrogate."""
+        return summarise(self.rows)
+
+    @property
+    def warnings(self) -> list[str]:
+        unfinished = ["the run is unfinished: give the same command again to resume it"]
+        return unfinished * (not self.complete) + warnings(self.rows)
+
+    def __repr__(self) -> str:
+        lines = (
+            f"\n  {f.attack} on {f.victim}: fooled {f.fooled} of {f.fooled + f.resisted}"
+            for f in self.summary
+        )
+        return f"Run('{self.path}')" + "".join(lines)

@@ -1,0 +1,1 @@
+"""What every layer shares: the threat, the goal, replies and keyed randomness."""

@@ -1,0 +1,33 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class Refusal(ValueError):
+    """Input that feint will not run on. The message names the cause and the fix."""
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def validated(kind: type[Settings], values: Mapping[str, Any], owner: str) -> Settings:
+    """Build settings, or refuse with every fault in them."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        faults = [
+            f"no setting '{fault['loc'][0]}' (there are: {', '.join(kind.model_fields)})"
+            if fault["type"] == "extra_forbidden"
+            else ": ".join(
+                [*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")]
+            )
+            for fault in error.errors()
+        ]
+        raise Refusal(f"{owner}: {'; '.join(faults)}") from None

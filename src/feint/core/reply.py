@@ -1,0 +1,33 @@
+"""What a victim answers, and the one way in which an attack gets an answer."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from feint.core.rows import Rows
+
+Feedback = Literal["scores", "top-k", "label"]
+
+
+@dataclass
+class Reply(Rows):
+    pixels: Tensor
+    """[N, C, H, W]: the 8-bit images that were evaluated, in [0, 1]."""
+    answered: Tensor
+    """[N]: false for rows that were not sent or that failed. Their other fields mean nothing."""
+    label: Tensor
+    """[N]: the top class."""
+    scores: Tensor
+    """[N, K]: finite logits or log-probabilities. K is 0 for a victim that gives only labels."""
+    known: Tensor
+    """[N, K]: which scores the victim gave. The others hold a value below the lowest known."""
+
+
+class Ask(Protocol):
+    @property
+    def live(self) -> Tensor:
+        """[N]: rows that are not fooled, failed or out of budget. Only these are ever sent."""
+
+    def __call__(self, candidates: Tensor, where: Tensor | None = None) -> Reply:
+        """Send one candidate for each live row that the mask allows, at one query each."""

@@ -1,0 +1,1 @@
+"""Images and labels, read as they are needed."""

@@ -1,0 +1,1 @@
+"""Victims and surrogates, each with its preprocessing inside."""

@@ -1,0 +1,121 @@
+"""A classifier together with its preprocessing."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from feint.core.classes import Classes
+from feint.core.files import fingerprint
+
+
+@dataclass(frozen=True)
+class Model:
+    """A classifier of float [N, C, H, W] pixels in [0, 1], and what is known about it.
+
+    A bare module or function is enough. Wrap it in this class to say more.
+    """
+
+    function: Callable[[Tensor], Any]
+    name: str = ""
+    classes: Sequence[str] | int | None = None
+    """Class names in index order, or their number. By default the function's `classes`."""
+    size: tuple[int, int] | None = None
+    """(height, width) that the function takes. Other sizes are resized to it."""
+    channels: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    source: str | None = field(default=None, repr=False)
+    """The text from which `load` gets this model again in another process."""
+    code: bytes = field(default=b"", repr=False)
+    """The file that defines the model, whose preprocessing shows nowhere else."""
+
+    @property
+    def names(self) -> Classes | None:
+        if self.classes is None or isinstance(self.classes, int):
+            return None
+        return Classes(tuple(map(str, self.classes)))
+
+    def preprocess(self, pixels: Tensor) -> Tensor:
+        """Differentiable, so that a surrogate's gradient is for the pixels themselves."""
+        if self.size and pixels.shape[-2:] != tuple(self.size):
+            pixels = F.interpolate(pixels, tuple(self.size), mode="bilinear", antialias=True)
+        if self.channels == 3 and pixels.shape[1] == 1:
+            pixels = pixels.expand(-1, 3, -1, -1)
+        if self.mean is not None:
+            pixels = pixels - pixels.new_tensor(self.mean).view(-1, 1, 1)
+        if self.std is not None:
+            pixels = pixels / pixels.new_tensor(self.std).view(-1, 1, 1)
+        return pixels
+
+    def modules(self) -> list[nn.Module]:
+        """Every sub-module of the model, or of the modules that a function refers to."""
+        roots = (part for part in _parts(self.function) if isinstance(part, nn.Module))
+        return [module for root in roots for module in root.modules()]
+
+    def same_weights(self, other: "Model") -> bool:
+        """Whether both have the same parameters, under whatever name or wrapper."""
+        ours, theirs = (
+            [p.detach().cpu() for module in model.modules() for p in module.parameters(False)]
+            for model in (self, other)
+        )
+        return len(ours) == len(theirs) > 0 and all(map(Tensor.equal, ours, theirs))
+
+    def record(self) -> dict[str, Any]:
+        """What a manifest keeps. Two models with the same record give the same answers."""
+        return {
+            "name": self.name,
+            "source": self.source,
+            "fingerprint": fingerprint([self.code, self.names, *_contents(self.function)]),
+            "preprocessing": {
+                key: getattr(self, key) for key in ("size", "channels", "mean", "std")
+            },
+        }
+
+
+ModelLike = str | Model | Callable[[Tensor], Any]
+
+
+@contextlib.contextmanager
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Evaluation mode for a while, and then each module's own mode again."""
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _parts(function: Any) -> list[Any]:
+    """A callable, and the objects that it can be seen to use."""
+    if isinstance(function, nn.Module):
+        return [function]
+    if inspect.isfunction(function):
+        used = inspect.getclosurevars(function)
+        return [function, *used.nonlocals.values(), *used.globals.values()]
+    if inspect.ismethod(function):
+        return _parts(function.__self__)
+    return [function, *getattr(function, "__dict__", {}).values()]
+
+
+def _contents(function: Any) -> Iterator[object]:
+    for part in _parts(function):
+        if isinstance(part, nn.Module):
+            yield [type(module).__name__ for module in part.modules()]
+            yield from (*part.parameters(), *part.buffers())
+        elif isinstance(part, Tensor):
+            yield part
+        elif isinstance(part, np.ndarray):
+            yield part.tobytes()
+        elif inspect.isfunction(part):
+            code = part.__code__
+            yield code.co_code, code.co_names
+            yield [value for value in code.co_consts if isinstance(value, int | float | str)]

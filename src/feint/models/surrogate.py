@@ -1,0 +1,98 @@
+"""A model that the adversary holds, and so can differentiate."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from feint.core.classes import Classes
+from feint.core.errors import Refusal, describe
+from feint.models.model import Model, evaluating
+from feint.models.precision import autocast, half_pays
+
+_ABSENT = -1e4
+"""The logit of a victim's class that the surrogate does not have."""
+
+
+class Surrogate:
+    """Works on a private copy of a module, in the fastest form that agrees with the original."""
+
+    def __init__(self, model: Model, shape: torch.Size, device: torch.device) -> None:
+        self.model, self.name = model, model.name
+        self.function: Callable[[Tensor], Any] = model.function
+        self.positions: Tensor | None = None
+        """[victim's classes]: the index of each here, or -1. Set by `facing`."""
+        self._half, self._layout = False, torch.contiguous_format
+        self._borrowed = model.modules()
+        if isinstance(model.function, nn.Module):
+            self.function = copy.deepcopy(model.function).to(device).eval().requires_grad_(False)
+            self._borrowed = []
+        generator = torch.Generator().manual_seed(0)
+        probe = F.interpolate(torch.rand(2, shape[0], 8, 8, generator=generator), shape[1:]).to(
+            device
+        )
+        try:
+            logits = self._probe(probe)
+        except Exception as error:
+            raise Refusal(
+                f"surrogate {self.name} must map {list(shape)} images to [N, classes] logits that "
+                f"torch can differentiate, but: {describe(error)}"
+            ) from error
+        self.count = logits.shape[1]
+        self._speed_up(probe, logits)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Float32 logits over the surrogate's own classes."""
+        inputs = self.model.preprocess(pixels).clone(memory_format=self._layout)
+        with autocast(pixels.device, self._half), evaluating(self._borrowed):
+            output = self.function(inputs)
+        return getattr(output, "logits", output).float()
+
+    def facing(self, names: Classes | None, count: int, device: torch.device) -> Self:
+        """This surrogate, matched to a victim's classes: by name, or else by equal counts."""
+        if names and (own := self.model.names):
+            positions = own.positions(names.names)
+        else:
+            positions = list(range(count)) if count == self.count else [-1] * count
+        matched = copy.copy(self)
+        matched.positions = torch.tensor(positions, device=device, dtype=torch.long)
+        return matched
+
+    @property
+    def shared(self) -> int:
+        """How many of the victim's classes it has."""
+        return 0 if self.positions is None else int((self.positions >= 0).sum())
+
+    def aligned(self, pixels: Tensor) -> Tensor:
+        """Logits in the victim's class order."""
+        assert self.positions is not None
+        return self(pixels)[:, self.positions].masked_fill(self.positions < 0, _ABSENT)
+
+    @torch.enable_grad()
+    def _probe(self, probe: Tensor) -> Tensor:
+        pixels = probe.clone().requires_grad_()
+        logits = self(pixels)
+        (gradient,) = torch.autograd.grad(logits[:, 1].sum(), pixels)
+        if logits.dim() != 2 or not (logits.isfinite().all() and gradient.isfinite().all()):
+            raise ValueError(f"its output has shape {list(logits.shape)}, or is not finite")
+        return logits.detach()
+
+    def _speed_up(self, probe: Tensor, expected: Tensor) -> None:
+        plain = self.function
+        if not isinstance(plain, nn.Module):
+            return
+        with contextlib.suppress(RuntimeError, TypeError):
+            self.function = fast = copy.deepcopy(plain)
+            self._half, self._layout = half_pays(plain, probe.device), torch.channels_last
+            for part in fast.modules():
+                if isinstance(part, nn.Conv2d):
+                    part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                if self._half and isinstance(part, nn.Conv2d | nn.Linear):
+                    part.bfloat16()
+            if (self._probe(probe) - expected).norm() <= 0.1 * expected.norm():
+                return
+        self.function, self._half, self._layout = plain, False, torch.contiguous_format

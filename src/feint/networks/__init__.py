@@ -1,0 +1,1 @@
+"""Networks that feint trains, shared by training and by the attacks that use them."""

@@ -1,0 +1,1 @@
+"""Fitting what an attack needs beforehand."""
