@@ -66,11 +66,14 @@ class Case:
 
 
 SMALL = hub("efficientnet", "mobilenet", "vit")
+UNTRAINED = [f"untrained:{name}" for name in CIFAR10[1:]]
 OPEN = C100, zoo("googlenet", classes=100), others("googlenet"), "8/255"
 QUERY = {
     **{f"C10-U-{v}": Case(C10, zoo(v), others(v), "8/255", 200, None, v) for v in CIFAR10},
     **{f"C10-T-{v}": Case(C10, zoo(v), others(v), "8/255", 100, 0, v) for v in CIFAR10},
     "C10-U-robust": Case(C10, zoo("robust"), others("vgg"), "8/255", 100, None, "vgg"),
+    "C10-U-untrained": Case(C10, zoo("resnet"), UNTRAINED, "8/255", 200),
+    "C10-T-untrained": Case(C10, zoo("resnet"), UNTRAINED, "8/255", 100, 0),
     "Open-U": Case(*OPEN, 200, None, "resnet"),
     "Open-T": Case(*OPEN, 100, 0, "resnet"),
     "IN-U": Case(NIPS, hub("resnet18"), SMALL, "12/255", 30, None, "imagenet"),

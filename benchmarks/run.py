@@ -52,6 +52,10 @@ def run_case(name: str, attack: str, tune: bool, images: int | None, changes: di
         **case.data.options,
         **changes,
     }
+    if options.pop("labels_only", False):
+        victim = Victim(load(case.victims[0], torch.device("cpu")), torch.device("cpu"))
+        model = feint.Model(lambda x: victim(x).label, "labels", victim.count, victim.model.size)
+        return feint.attack(model, case.data.path, **options)
     if name in TRANSFER:
         return feint.transfer(case.data.path, victim=case.victims, ensemble="also", **options)
     return feint.attack(case.victims[0], case.data.path, **options)

@@ -52,6 +52,14 @@ class Setting:
     surrogates: tuple[Surrogate, ...] = ()
     feedback: Feedback = "scores"
     pool: Callable[[], Pool] = field(default=lambda: Pool(torch.empty(0), torch.empty(0)))
+    effort: float = 1.0
+    targeted: bool = False
+    transfer: bool = False
+    """Whether the run may only try finished examples."""
+
+    def scaled(self, passes: int) -> int:
+        """A default amount of surrogate work, at this run's effort."""
+        return max(1, round(passes * self.effort))
 
 
 @dataclass
@@ -86,9 +94,10 @@ class Task(Rows):
 
     @torch.enable_grad()
     def gradient(
-        self, objective: Callable[[Tensor, Tensor], Tensor], at: Tensor, where: Tensor
+        self, objective: Callable[[Tensor, Tensor], Tensor], at: Tensor, where: Tensor | None = None
     ) -> Tensor:
         """The gradient of `objective(pixels, rows)` in one pass a row, and zero where masked."""
+        where = torch.ones_like(self.passes, dtype=torch.bool) if where is None else where
         result, chosen = torch.zeros_like(at), where.nonzero()[:, 0]
         for span in spans(len(chosen), self.setting.batch_size):
             pixels = at[chosen[span]].requires_grad_()
@@ -101,7 +110,7 @@ class Task(Rows):
 @dataclass(frozen=True)
 class Needs:
     scores: bool = False
-    surrogates: Literal["none", "any", "same classes"] = "none"
+    surrogates: Literal["none", "optional", "any", "same classes"] = "none"
     channels: int | None = None
     partners: bool = False
 
@@ -115,6 +124,10 @@ class Attack(BaseModel):
     def needs(self) -> Needs:
         return Needs()
 
+    def adapted(self, setting: Setting) -> "Attack":
+        """The attack that runs under this name in these circumstances."""
+        return self
+
     def fingerprint(self) -> dict[str, Any]:
         """Everything about the attack that decides its results."""
         return self.model_dump(mode="json")
@@ -126,13 +139,13 @@ class Attack(BaseModel):
             raise Refusal("it needs scores, and the model gives only labels: use auto or rays")
         if needs.channels not in (None, shape[0]):
             raise Refusal(f"it needs {needs.channels} channels, and the images have {shape[0]}")
-        if needs.surrogates != "none" and not setting.surrogates:
+        if needs.surrogates in ("any", "same classes") and not setting.surrogates:
             raise Refusal("it needs a surrogate: name one with --surrogate")
         for surrogate in setting.surrogates if needs.surrogates == "same classes" else ():
-            if surrogate.positions is not None and surrogate.shared < len(surrogate.positions):
+            if not surrogate.has_all_classes:
                 raise Refusal(
                     f"it needs surrogates with the victim's classes, and {surrogate.name} has "
-                    f"{surrogate.shared} of the {len(surrogate.positions)}: use auto"
+                    f"{surrogate.shared} of them: use auto"
                 )
         if needs.partners and len(setting.pool().pixels) < 2:
             raise Refusal("it mixes in other images, and there is only one: give more")

@@ -7,10 +7,13 @@ from feint.attacks.base import Attack
 from feint.core.errors import Refusal, validated
 
 _PLACES = {
+    "auto": "auto:Auto",
+    "guided": "guided.search:Guided",
     "difattack": "score.difattack:DifAttack",
     "square": "score.square:Square",
     "gfcs": "score.gfcs:GFCS",
     "rays": "label.rays:RayS",
+    "hopskipjump": "label.hopskipjump:HopSkipJump",
     "fgsm": "transfer.classic:FGSM",
     "i-fgsm": "transfer.classic:IFGSM",
     "pgd": "transfer.classic:PGD",
@@ -24,6 +27,7 @@ _PLACES = {
     "cdam": "transfer.cdam:CDAM",
     "ccdam": "transfer.cdam:CCDAM",
     "sia": "transfer.sia:SIA",
+    "warp": "transfer.warp:Warp",
     "bsr": "transfer.bsr:BSR",
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from feint.attacks.auto import Auto
 from feint.attacks.base import TransferAttack
 from feint.attacks.registry import parse
 from feint.audit.options import (
@@ -18,7 +19,9 @@ from feint.audit.options import (
 from feint.audit.plan import Job, Pictures, Plan
 from feint.audit.run import Run
 from feint.audit.runner import execute
+from feint.audit.surrogates import default_surrogates, read_surrogate_data
 from feint.core.errors import Refusal, validated
+from feint.core.rows import is_large
 from feint.core.threat import Threat
 from feint.data.reading import with_column
 from feint.models.model import ModelLike
@@ -65,8 +68,8 @@ def transfer(
     settings = validated(Options, options, "transfer")
     if ensemble not in ("no", "also", "only"):
         raise Refusal(f"--ensemble takes no, also or only, not '{ensemble}'")
-    if not listed(victim) or settings.surrogate in ([], ["none"]):
-        raise Refusal("transfer needs at least one --surrogate and one --victim")
+    if not listed(victim):
+        raise Refusal("transfer needs at least one --victim")
     return _audit(listed(victim), images, labels, out, settings, ensemble)
 
 
@@ -85,7 +88,7 @@ def _audit(
     if not attacks:
         raise Refusal("no attack was named: leave the option out to use auto")
     for name, method in attacks.items():
-        if ensemble and not isinstance(method, TransferAttack):
+        if ensemble and not isinstance(method, TransferAttack | Auto):
             raise Refusal(f"{name} searches by querying the victim: run it with `feint attack`")
 
     whole = options.read(images, labels)
@@ -98,16 +101,32 @@ def _audit(
     models = [with_classes(model, options.classes) for model in load_all(victims, device)]
     pictures = Pictures(whole, chosen, *options.geometry(models, chosen))
 
+    data = options.surrogate_data
     held = load_all([model for model in options.surrogate if model != "none"], device)
+    automatic = {name for name, method in attacks.items() if isinstance(method, Auto)}
+    if automatic and not options.surrogate and (is_large(pictures.shape) or data is not None):
+        held = default_surrogates(models, device)
+    if not held and (ensemble or data is not None):
+        raise Refusal(f"{'transfer' if ensemble else '--surrogate-data'} needs a --surrogate")
     surrogates = [Surrogate(model, pictures.shape, device) for model in held]
     jobs = [
-        Job(name, method, members, title)
+        Job(name, method, members if options.surrogate or name in automatic else [], title)
         for name, method in attacks.items()
         for title, members in _surrogate_sets(surrogates, ensemble).items()
     ]
+    if data is not None:
+        data = read_surrogate_data(data, options, pictures)
     command = "transfer" if ensemble else "attack"
     plan = Plan(
-        command, options, threat, device, pictures, [Victim(m, device) for m in models], held, jobs
+        command,
+        options,
+        threat,
+        device,
+        pictures,
+        [Victim(m, device) for m in models],
+        held,
+        jobs,
+        data,
     )
     return execute(plan, Path(tempfile.mkdtemp(prefix="feint-") if out is None else out))
 

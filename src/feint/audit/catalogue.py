@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from feint.attacks.base import TransferAttack
+from feint.attacks.base import QueryAttack, TransferAttack
 from feint.attacks.registry import attack_types
 
 
@@ -22,7 +22,11 @@ def list() -> tuple[Entry, ...]:
     return tuple(
         Entry(
             name,
-            "transfer" if issubclass(kind, TransferAttack) else "query",
+            "transfer"
+            if issubclass(kind, TransferAttack)
+            else "query"
+            if issubclass(kind, QueryAttack)
+            else "either",
             inspect.getdoc(kind) or "",
             {key: field.default for key, field in kind.model_fields.items()},
         )

@@ -9,6 +9,7 @@ from feint.audit.run import Run
 from feint.data.images import ImageSet, Item
 
 _MODEL = "timm:resnet18.a1_in1k"
+_QUERIES = 100
 _PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 
 
@@ -18,4 +19,4 @@ def demo(out: str | Path = "feint-demo", **options: Any) -> Run:
     images = ImageSet(
         [Item(name, (folder / name).read_bytes) for name in _PHOTOGRAPHS], "scikit-image"
     )
-    return attack(_MODEL, images, out=out, **{"queries": 500, "attack": "square"} | options)
+    return attack(_MODEL, images, out=out, **{"queries": _QUERIES} | options)

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
+from feint.attacks.auto import Auto
 from feint.attacks.base import Attack, Pool, Setting
 from feint.audit.labels import Labelling
 from feint.audit.plan import Job, Plan
+from feint.audit.surrogates import with_head
 from feint.core.console import note
 from feint.core.errors import Refusal
 from feint.core.rows import batch_for
@@ -30,6 +32,7 @@ class Engagement:
         self.plan, self.victim = plan, victim
         self.unbilled: Counter[str] = Counter()
         """Overhead queries by image, until a row of that image takes them."""
+        self._faced: dict[int, Surrogate] = {}
         self._pool = functools.cache(self._read_pool)
         self._check()
 
@@ -52,6 +55,15 @@ class Engagement:
         self._check()
         if self.labelling.note:
             note(self.labelling.note)
+        plan = self.plan
+        if plan.surrogate_data:
+            self._faced = {
+                key: with_head(backbone, plan, self.victim, self.labelling)
+                for key, backbone in self._faced.items()
+            }
+        for job in plan.jobs:
+            if isinstance(job.attack, Auto) and self.victim is plan.victims[0]:
+                note(f"auto: {job.attack.explain(self.setting(job, plan.pictures.shape))}")
 
     def setting(self, job: Job, shape: torch.Size) -> Setting:
         options = self.plan.options
@@ -62,10 +74,13 @@ class Engagement:
             surrogates=tuple(self._faced[id(surrogate)] for surrogate in job.surrogates),
             feedback=self.victim.feedback or "scores",
             pool=functools.partial(self._pool, shape),
+            effort=options.effort,
+            targeted=self.labelling.targeted,
+            transfer=self.plan.command == "transfer",
         )
 
     def attack(self, job: Job) -> Attack:
-        return job.attack
+        return job.attack.adapted(self.setting(job, self.plan.pictures.shape))
 
     def _check(self) -> None:
         plan, shape = self.plan, self.plan.pictures.shape
@@ -79,13 +94,13 @@ class Engagement:
                 raise Refusal(f"{job.name} cannot run on {self.victim.name}: {refusal}") from None
 
     def _face(self, surrogate: Surrogate) -> Surrogate:
-        victim = self.victim
-        if victim.count is None and victim.feedback is None:
+        victim, count = self.victim, self.victim.count
+        if self.plan.surrogate_data or (count is None and victim.feedback is None):
             return surrogate
-        # Bare labels hide the class count. Naming a surrogate then says that it has the same.
-        count = victim.count or max(
-            self.plan.jobs[0].surrogates[0].count, self.labelling.highest + 1
-        )
+        if count is None:
+            # Bare labels hide the class count. Naming a surrogate then says that it has the same.
+            same = self.plan.options.surrogate and self.labelling.highest < surrogate.count
+            count = surrogate.count if same else 0
         names = victim.names or (None if count == surrogate.count else self.labelling.names)
         return surrogate.facing(names, len(names) if names else count, self.plan.device)
 

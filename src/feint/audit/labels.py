@@ -16,11 +16,13 @@ from feint.models.victim import Victim
 class Labelling:
     """Refuses, when it is made, any label or target that the victim cannot have."""
 
-    def __init__(self, victim: Victim, images: ImageSet, target: Any = None) -> None:
+    def __init__(
+        self, victim: Victim, images: ImageSet, target: Any = None, names: Classes | None = None
+    ) -> None:
         self._victim, self._target = victim, as_label(target)
         self._stored_names = images.class_names
         self.note: str | None = None
-        self.names = victim.names or self._infer_names(images)
+        self.names = names or victim.names or self._infer_names(images)
         used = dict.fromkeys(value for item in images.items for value in (item.label, item.target))
         self._index = {value: self._from_data(value) for value in used}
         self.targeted = target is not None or any(item.target is not None for item in images.items)
@@ -74,7 +76,7 @@ class Labelling:
         return None
 
     def _from_data(self, value: Label) -> int | None:
-        stored, own = self._stored_names, self._victim.names
+        stored, own = self._stored_names, self.names
         if isinstance(value, int) and stored and own and 0 <= value < len(stored):
             found = own.find(stored[value])
             if found is not None or len(own) != len(stored):

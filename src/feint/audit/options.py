@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     field_validator,
 )
@@ -38,7 +39,7 @@ def _size(value: Any) -> Any:
 class Inputs(BaseModel):
     """How images are read and where the work runs."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     surrogate: Annotated[list[Any], BeforeValidator(listed)] = []
     eps: float | str = "8/255"
@@ -79,6 +80,8 @@ class Options(Inputs):
     queries: PositiveInt = 10_000
     target: Any = None
     classes: Any = None
+    effort: PositiveFloat = 1.0
+    surrogate_data: Any = None
 
 
 def choose_device(asked: Any) -> torch.device:

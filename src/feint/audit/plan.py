@@ -76,6 +76,7 @@ class Plan:
     victims: Sequence[Victim]
     surrogates: Sequence[Model]
     jobs: Sequence[Job]
+    surrogate_data: Pictures | None
 
     @property
     def rows(self) -> int:
@@ -92,6 +93,7 @@ class Plan:
                 "norm": self.threat.norm,
                 "queries": options.queries,
                 "target": None if options.target is None else str(options.target),
+                "effort": options.effort,
                 "seed": options.seed,
                 "size": self.pictures.size,
                 "channels": self.pictures.channels,
@@ -99,11 +101,12 @@ class Plan:
                 "attacks": {job.name: job.attack.fingerprint() for job in self.jobs},
                 "victims": [victim.model.record() for victim in self.victims],
                 "surrogates": [model.record() for model in self.surrogates],
+                "surrogate_data": self.surrogate_data and self.surrogate_data.chosen.record(),
                 "surrogate_sets": [*dict.fromkeys(job.surrogate_name for job in self.jobs)],
             },
             "white_box": [
                 [job.surrogate_name, victim.name]
-                for job in {job.surrogate_name: job for job in self.jobs}.values()
+                for job in {job.surrogate_name: job for job in self.jobs if job.surrogates}.values()
                 for victim in self.victims
                 if any(victim.model.same_weights(other.model) for other in job.surrogates)
             ],

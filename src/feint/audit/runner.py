@@ -20,6 +20,7 @@ from feint.audit.store import Store, open_store
 from feint.audit.summary import Row
 from feint.core.console import note, progress
 from feint.core.draws import Draws
+from feint.core.errors import Refusal
 from feint.core.goal import Goal
 from feint.core.reply import Reply
 from feint.core.rows import batch_for, spans
@@ -61,7 +62,7 @@ class Runner:
             engagement.probe([item for item in items if self._pending(engagement, item)])
         items = [item for item in items if any(self._pending(e, item) for e in engagements)]
         # Transfer attacks finish all rows at once, so a small cohort loses less to a kill.
-        searching = any(not isinstance(job.attack, TransferAttack) for job in plan.jobs)
+        searching = any(isinstance(engagements[0].attack(job), QueryAttack) for job in plan.jobs)
         size = (cohort_size if searching else batch_for)(plan.pictures.shape, plan.device)
         for span in spans(len(items), plan.options.batch_size or size):
             for cohort in self._cohorts(items[span], engagements):
@@ -137,6 +138,12 @@ class Runner:
         self, engagement: Engagement, job: Job, task: Task, cohort: Cohort
     ) -> Iterator[Outcome]:
         attack, setting = engagement.attack(job), task.setting
+        if attack.needs.surrogates == "same classes" and any(
+            (surrogate.position_of(task.goal.classes) < 0).any() for surrogate in setting.surrogates
+        ):
+            raise Refusal(
+                f"{engagement.victim.name} gave a label that {job.name}'s surrogates lack: use auto"
+            )
         oracle = Oracle(engagement.victim, task.clean, setting.batch_size)
         oracle.engage(task.goal, setting.threat, setting.budget)
         title = job.name.partition(":")[0]
@@ -149,8 +156,15 @@ class Runner:
             return search(attack, task, oracle, on_step)
 
         assert isinstance(attack, TransferAttack)
+        # Victims share an example where they share the surrogates' classes and the image's goal.
         matching = str(
-            [s.positions.tolist() for s in setting.surrogates if s.positions is not None]
+            [
+                (
+                    id(s.head),
+                    s.position_of(torch.arange(s.count, device=task.clean.device)).tolist(),
+                )
+                for s in setting.surrogates
+            ]
         )
         keys = [
             (id(job), matching, *pair)

@@ -19,6 +19,7 @@ from feint.audit.plan import Pictures
 from feint.core.draws import key_of
 from feint.core.errors import Refusal, describe, validated
 from feint.core.files import differences
+from feint.core.rows import is_large
 from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
 from feint.networks.weights import read_record
@@ -53,7 +54,7 @@ def train(what: str, images: Any, *, out: str | Path, **options: Any) -> dict[st
     whole = given.read(images)
     chosen, models = whole.cut(given.skip, given.limit), load_all(given.surrogate, device)
     pictures = Pictures(whole, chosen, *given.geometry(models, chosen))
-    batch = given.batch_size or recipe.batch[max(pictures.shape[1:]) > 64]
+    batch = given.batch_size or recipe.batch[is_large(pictures.shape)]
     minutes = given.minutes or (None if given.epochs else 5.0)
     settings = {
         "recipe": recipe.model_dump() | {"batch": batch},

@@ -25,7 +25,8 @@ Attack = Annotated[
     ),
 ]
 Surrogate = Annotated[
-    list[str] | None, Option(help="A model that the adversary holds. Repeat it for several.")
+    list[str] | None,
+    Option(help="A model that the adversary holds. Repeat it for several, or give `none`."),
 ]
 Eps = Annotated[str, Option(help="The radius, for pixels from 0 to 1.")]
 Norm = Annotated[str, Option(help="linf or l2.")]
@@ -33,6 +34,10 @@ Queries = Annotated[int, Option(help="The most queries for each image.")]
 Target = Annotated[
     str | None,
     Option(help="A class index or name, runner-up, or random.", show_default="untargeted"),
+]
+Effort = Annotated[float, Option(help="Scales auto's surrogate work. More spends fewer queries.")]
+SurrogateData = Annotated[
+    Path | None, Option(help="Labelled images on which to teach the surrogates your classes.")
 ]
 Seed = Annotated[int, Option(help="Decides every random draw.")]
 

@@ -51,6 +51,8 @@ def show_run(run: Run, each_image: bool = False) -> None:
     )
     goal = "targeted" if any(row.target is not None for row in run.rows) else "untargeted"
     _print(f"{settings['images']['count']} images, {goal}, {settings['norm']} within {eps}")
+    if data := settings["surrogate_data"]:
+        _print(f"The adversary also had {data['count']} labelled images of the model's classes.")
     if each_image:
         _image_table(run)
     if settings["command"] == "transfer":

@@ -31,3 +31,6 @@ class Ask(Protocol):
 
     def __call__(self, candidates: Tensor, where: Tensor | None = None) -> Reply:
         """Send one candidate for each live row that the mask allows, at one query each."""
+
+    def fail(self, mask: Tensor, reason: str) -> None:
+        """End unfooled rows as errors, where going on would wrongly make them look robust."""

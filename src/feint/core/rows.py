@@ -57,3 +57,8 @@ def batch_for(image: torch.Size, device: torch.device) -> int:
     """Images to a model call: about what a CPU's cache holds, and more on an accelerator."""
     pixels = 400_000 if device.type == "cpu" else 3_200_000
     return max(1, min(64 if device.type == "cpu" else 1024, pixels // image[-2:].numel()))
+
+
+def is_large(images: Tensor | torch.Size) -> bool:
+    """Which of the two sets of defaults applies: ImageNet's, or CIFAR's."""
+    return min((images.shape if isinstance(images, Tensor) else images)[-2:]) > 64

@@ -91,7 +91,7 @@ class Threat:
         order = (size - whole).argsort(dim=1, descending=True, stable=True)
         cost = (2 * whole + 1).gather(1, order).cumsum(1)
         fits = cost <= self.levels**2 - whole.square().sum(1, keepdim=True)
-        whole += torch.zeros_like(fits).scatter(1, order, fits) & (size - whole > 1e-3)
+        whole += torch.zeros_like(fits).scatter(1, order, fits) & (size - whole > 1e-4)
         return (to_levels(clean) + (whole * delta.sign()).view_as(clean).float()) / 255
 
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:

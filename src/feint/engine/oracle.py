@@ -81,7 +81,8 @@ class Oracle:
         return reply
 
     def fail(self, mask: Tensor, reason: str) -> None:
-        for row in self.ledger.ids[mask & ~self.ledger.failed].tolist():
+        mask = mask & ~self.ledger.failed & ~self.ledger.fooled
+        for row in self.ledger.ids[mask].tolist():
             self.faults[row] = reason
         self.ledger.failed |= mask
 

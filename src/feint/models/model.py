@@ -1,6 +1,7 @@
 """A classifier together with its preprocessing."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ class Model:
 
     def modules(self) -> list[nn.Module]:
         """Every sub-module of the model, or of the modules that a function refers to."""
-        roots = (part for part in _parts(self.function) if isinstance(part, nn.Module))
+        roots = dict.fromkeys(p for p in _parts(self.function) if isinstance(p, nn.Module))
         return [module for root in roots for module in root.modules()]
 
     def same_weights(self, other: "Model") -> bool:
@@ -94,16 +95,23 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
-def _parts(function: Any) -> list[Any]:
-    """A callable, and the objects that it can be seen to use."""
-    if isinstance(function, nn.Module):
-        return [function]
-    if inspect.isfunction(function):
-        used = inspect.getclosurevars(function)
-        return [function, *used.nonlocals.values(), *used.globals.values()]
+def _parts(function: Any, depth: int = 4) -> list[Any]:
+    """A callable, and the objects that it can be seen to use, also through other callables."""
     if inspect.ismethod(function):
-        return _parts(function.__self__)
-    return [function, *getattr(function, "__dict__", {}).values()]
+        function = function.__self__
+    elif not callable(function) or isinstance(function, type):
+        return [function]
+    if isinstance(function, nn.Module) or not depth:
+        return [function]
+    if isinstance(function, functools.partial):
+        used = [function.func, *function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        names = inspect.getclosurevars(function)
+        scopes = sorted((dict(names.globals) | dict(names.nonlocals)).items())
+        used = [*(value for _, value in scopes), *(function.__defaults__ or ())]
+    else:
+        used = [*getattr(function, "__dict__", {}).values()]
+    return [function, *(part for value in used for part in _parts(value, depth - 1))]
 
 
 def _contents(function: Any) -> Iterator[object]:

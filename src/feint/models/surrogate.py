@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from feint.core.classes import Classes
 from feint.core.errors import Refusal, describe
 from feint.models.model import Model, evaluating
 from feint.models.precision import autocast, half_pays
+from feint.models.taps import find_taps, read_taps
 
 _ABSENT = -1e4
 """The logit of a victim's class that the surrogate does not have."""
@@ -26,6 +28,7 @@ class Surrogate:
         self.function: Callable[[Tensor], Any] = model.function
         self.positions: Tensor | None = None
         """[victim's classes]: the index of each here, or -1. Set by `facing`."""
+        self.head: nn.Linear | None = None
         self._half, self._layout = False, torch.contiguous_format
         self._borrowed = model.modules()
         if isinstance(model.function, nn.Module):
@@ -44,9 +47,33 @@ class Surrogate:
             ) from error
         self.count = logits.shape[1]
         self._speed_up(probe, logits)
+        self.taps: list[nn.Module] = []
+        """Inner layers whose feature maps can be read, shallowest first."""
+        if isinstance(self.function, nn.Module):
+            self.taps = find_taps(self.function, lambda: self._probe(probe))
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Float32 logits over the surrogate's own classes."""
+        return self._forward(pixels) if self.head is None else self.head(self.pooled(pixels))
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        """[N, F] features for a head: the two deepest maps, averaged over the image."""
+        return torch.cat([maps.mean((2, 3)) for maps in self.features(pixels, slice(-2, None))], 1)
+
+    def with_head(self, head: nn.Linear) -> Self:
+        """This backbone, with the head's classes in place of its own."""
+        headed = copy.copy(self)
+        headed.head, headed.count = head, head.out_features
+        headed.model = replace(self.model, classes=headed.count)
+        return headed
+
+    def features(self, pixels: Tensor, layers: slice = slice(None)) -> list[Tensor]:
+        """[N, C, H, W] maps from the taps. A model without any gives its logits."""
+        if not self.taps:
+            return [self._forward(pixels)[..., None, None]]
+        return read_taps(self.taps[layers], lambda: self._forward(pixels))
+
+    def _forward(self, pixels: Tensor) -> Tensor:
         inputs = self.model.preprocess(pixels).clone(memory_format=self._layout)
         with autocast(pixels.device, self._half), evaluating(self._borrowed):
             output = self.function(inputs)
@@ -66,6 +93,23 @@ class Surrogate:
     def shared(self) -> int:
         """How many of the victim's classes it has."""
         return 0 if self.positions is None else int((self.positions >= 0).sum())
+
+    @property
+    def has_all_classes(self) -> bool:
+        return self.positions is None or 0 < self.shared == len(self.positions)
+
+    def position_of(self, classes: Tensor) -> Tensor:
+        """The index here of each of the victim's classes, or -1."""
+        assert self.positions is not None
+        known = len(self.positions)
+        return F.pad(self.positions, (0, 1), value=-1)[classes.clamp(max=known)]
+
+    def translate(self, weights: Tensor) -> Tensor:
+        """[N, victim's classes] weights as [N, own classes]. Those of absent classes are lost."""
+        assert self.positions is not None
+        shared = self.positions >= 0
+        blank = weights.new_zeros(len(weights), self.count)
+        return blank.index_add(1, self.positions[shared], weights[:, shared])
 
     def aligned(self, pixels: Tensor) -> Tensor:
         """Logits in the victim's class order."""

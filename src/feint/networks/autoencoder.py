@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 Features = Sequence[Tensor]
@@ -100,7 +101,9 @@ class Autoencoder(nn.Module):
         x = (2 * images - 1).contiguous(memory_format=torch.channels_last)
         levels = []
         for stage in self.encoder:
-            x = stage(x)
+            # oneDNN's bfloat16 weight gradient is garbage for a map one pixel wide. A column of
+            # zeros avoids that, and is what the convolution's own padding would have put there.
+            x = stage(F.pad(x, (0, 1)) if x.shape[-1] == 1 else x)
             levels.append(x)
         return [levels[level] for level in _TAPPED_LEVELS]
 

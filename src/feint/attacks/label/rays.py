@@ -1,13 +1,13 @@
 """RayS: a search over sign vectors for the nearest decision boundary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from feint.attacks.base import QueryAttack, Task
 from feint.core.reply import Ask
-from feint.core.rows import Rows, per_row, where
+from feint.core.rows import Rows, where
 
 _WHOLE_RANGE = 255.0
 _TOLERANCE = 0.02
@@ -28,6 +28,14 @@ class State(Rows):
     dither: Tensor
     """[N, d] in [0, 1): added before rounding down, so that a radius may be fractional."""
 
+    @property
+    def found(self) -> Tensor:
+        return self.radius < _WHOLE_RANGE
+
+    @property
+    def bisecting(self) -> Tensor:
+        return self.radius - self.low > _TOLERANCE
+
 
 class RayS(QueryAttack[State]):
     """Flips blocks of a sign vector, and keeps flips that shorten the ray (Chen and Gu, KDD 2020).
@@ -44,39 +52,44 @@ class RayS(QueryAttack[State]):
         return along(torch.ones_like(task.clean), task)
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
-        size = state.signs.shape[1]
-        bisecting = state.radius - state.low > _TOLERANCE
-        extent = -(-size // state.blocks)
-        flipped = (
-            torch.arange(size, device=extent.device) // extent[:, None] == state.block[:, None]
-        )
-        signs = torch.where(flipped & ~bisecting[:, None], -state.signs, state.signs)
-        # A flip is checked just inside the best radius, so that only a strict gain passes.
-        radius = torch.where(bisecting, (state.low + state.radius) / 2, state.radius - _TOLERANCE)
-
-        levels = (per_row(radius, signs) + state.dither).floor()
-        reply = ask(task.clean + (signs * levels / 255).view_as(task.clean))
-        crossed = reply.answered & task.goal.met(reply.label)
-
-        low = torch.where(bisecting, torch.where(crossed, state.low, radius), state.low)
-        low = torch.where(crossed & ~bisecting, 0, low)
-        block = state.block + ~bisecting
-        swept = block * extent >= size
-        return State(
-            signs=where(crossed, signs, state.signs),
-            radius=torch.where(crossed, radius, state.radius),
-            low=low,
-            blocks=torch.where(swept & (extent > 1), 2 * state.blocks, state.blocks),
-            block=torch.where(swept, 0, block),
-            dither=state.dither,
-        )
+        return advanced(state, task, ask, state.signs)
 
 
 def along(direction: Tensor, task: Task) -> State:
     """A search that starts from the signs of `direction`."""
     signs = torch.where(direction.flatten(1) < 0, -1.0, 1.0)
-    radius = torch.full_like(signs[:, 0], _WHOLE_RANGE)
-    zero = torch.zeros_like(task.passes)
-    return State(
-        signs, radius, radius, zero + 1, zero, task.draws.at("dither").uniform(signs.shape[1])
+    radius, zero = torch.full_like(signs[:, 0], _WHOLE_RANGE), torch.zeros_like(task.passes)
+    dither = task.draws.at("dither").uniform(signs.shape[1])
+    return State(signs, radius, radius, zero + 1, zero, dither)
+
+
+def advanced(state: State, task: Task, ask: Ask, proposal: Tensor) -> State:
+    """One query: go on bisecting, or try the proposed signs if they are new, or the next block."""
+    size = state.signs.shape[1]
+    flipping = ~state.bisecting & (proposal == state.signs).all(1)
+    extent = -(-size // state.blocks)
+    inside = torch.arange(size, device=extent.device) // extent[:, None] == state.block[:, None]
+    signs = torch.where(inside & flipping[:, None], -proposal, proposal)
+    # A new direction is checked just inside the best radius, so that only a strict gain passes.
+    radius = torch.where(state.bisecting, (state.low + state.radius) / 2, state.radius - _TOLERANCE)
+    block = state.block + flipping
+    swept = block * extent >= size
+    return replace(
+        tried(state, signs, radius, ask.live, task, ask),
+        blocks=torch.where(swept & (extent > 1), 2 * state.blocks, state.blocks),
+        block=torch.where(swept, 0, block),
+    )
+
+
+def tried(state: State, signs: Tensor, radius: Tensor, mask: Tensor, task: Task, ask: Ask) -> State:
+    """Query a point on a ray. A new ray that is adversarial there starts a bisection."""
+    levels = (radius[:, None] + state.dither).floor()
+    reply = ask(task.clean + (signs * levels / 255).view_as(task.clean), where=mask)
+    crossed = reply.answered & task.goal.met(reply.label)
+    low = torch.where(state.bisecting & reply.answered & ~crossed, radius, state.low)
+    return replace(
+        state,
+        signs=where(crossed, signs, state.signs),
+        radius=torch.where(crossed, radius, state.radius),
+        low=torch.where(crossed & ~state.bisecting, 0, low),
     )

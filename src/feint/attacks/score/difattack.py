@@ -50,7 +50,7 @@ class DifAttack(QueryAttack[State]):
 
     weights: Path | None = None
     preset: Literal["fast", "paper"] | None = None
-    tau: int | None = Field(None, ge=2)
+    tau: int | None = Field(default=None, ge=2)
     sigma: Amount | None = None
     eta: Amount | None = None
     start_from: Literal["clean", "transfer"] = "clean"

@@ -16,16 +16,19 @@ from feint.core.rows import Rows, where
 class Best(Rows):
     x: Tensor
     scores: Tensor
+    known: Tensor
     improved: Tensor
     """[N]: whether the latest reply was kept."""
 
     @classmethod
     def clean(cls, task: Task) -> Self:
-        return cls(task.clean, task.clean_scores, torch.zeros_like(task.passes, dtype=torch.bool))
+        assert task.reply is not None
+        reply = task.reply
+        return cls(task.clean, reply.scores, reply.known, torch.zeros_like(reply.answered))
 
     def keep(self, reply: Reply, mask: Tensor) -> Self:
         x, scores = where(mask, reply.pixels, self.x), where(mask, reply.scores, self.scores)
-        return type(self)(x, scores, mask)
+        return type(self)(x, scores, where(mask, reply.known, self.known), mask)
 
     def keep_better(self, reply: Reply, goal: Goal) -> Self:
         return self.keep(reply, reply.answered & (goal.loss(reply.scores) < goal.loss(self.scores)))

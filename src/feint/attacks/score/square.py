@@ -13,7 +13,7 @@ from feint.attacks.score.greedy import Best
 from feint.attacks.transfer.classic import TransferStart
 from feint.core.draws import Draws
 from feint.core.reply import Ask
-from feint.core.rows import length, where
+from feint.core.rows import is_large, length, where
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -21,14 +21,15 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 class Square(QueryAttack[Best]):
     """Random search with square patches (Andriushchenko et al., ECCV 2020).
 
-    One query a step. `p` is the first patch's share of the image, halved on a schedule that
-    scales with the budget. `start_from=transfer` begins at DifAttack++'s transferred example.
+    One query a step. `p` is the first patch's share of the image, halved on the paper's
+    schedule for 10,000 queries. `start_from=transfer` begins at DifAttack++'s transferred example.
 
-    Departures: patches can reach the last row and column, and fit the shorter side. A patch that
-    would change nothing is negated rather than drawn again.
+    Departures: the schedule does not shrink with the budget, which made short runs weaker.
+    Patches can reach the last row and column, and fit the shorter side. A patch that would change
+    nothing is negated rather than drawn again.
     """
 
-    p: float | None = Field(None, gt=0, le=1)
+    p: float | None = Field(default=None, gt=0, le=1)
     start_from: Literal["random", "transfer"] = "random"
 
     @property
@@ -51,8 +52,8 @@ def patch_side(task: Task, t: int, p: float | None = None) -> int:
     height, width = task.clean.shape[2:]
     if p is None:
         large = {"linf": (0.05, 0.01), "l2": (0.1, 0.02)}[task.threat.norm][task.goal.targeted]
-        p = large if min(height, width) > 64 else 0.05 if task.goal.targeted else 0.1
-    p /= 2 ** bisect.bisect_left(_HALVINGS, 10_000 * t // max(task.setting.budget, 1))
+        p = large if is_large(task.clean) else 0.1
+    p /= 2 ** bisect.bisect_left(_HALVINGS, t)
     side = round((p * height * width) ** 0.5)
     if task.threat.norm == "l2":
         return min(max(side, 3) | 1, height, width)

@@ -36,7 +36,7 @@ class Admix(SIM):
     """
 
     partners: PositiveInt = 3
-    eta: float = Field(0.2, ge=0)
+    eta: float = Field(default=0.2, ge=0)
 
     @property
     def needs(self) -> Needs:
@@ -57,5 +57,5 @@ class Admix(SIM):
 class CAAM(Admix):
     """Admix with DIM and TIM, as CDAM's paper combines them. Fifteen passes a step."""
 
-    diversity: float = Field(0.5, ge=0, le=1)
+    diversity: float = Field(default=0.5, ge=0, le=1)
     kernel: PositiveInt = 7

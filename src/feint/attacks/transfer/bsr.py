@@ -21,7 +21,7 @@ class BSR(MIFGSM):
 
     count: PositiveInt = 20
     blocks: PositiveInt = 2
-    degrees: float = Field(24.0, ge=0)
+    degrees: float = Field(default=24.0, ge=0)
 
     def copies(self, z: Tensor, task: Task, draws: Draws) -> Copies:
         for index in range(self.count):

@@ -22,9 +22,9 @@ class CDAM(SIM):
     gradient updates `all` three channels, as Eq. 5 reads, or only its `own`.
     """
 
-    p: float = Field(0.2, ge=0)
-    alpha: float = Field(0.2, ge=0)
-    beta: float = Field(0.5, ge=0)
+    p: float = Field(default=0.2, ge=0)
+    alpha: float = Field(default=0.2, ge=0)
+    beta: float = Field(default=0.5, ge=0)
     channel_gradient: Literal["all", "own"] = "all"
 
     @property
@@ -44,5 +44,5 @@ class CDAM(SIM):
 class CCDAM(CDAM):
     """CDAM with DIM and TIM. Thirty passes a step."""
 
-    diversity: float = Field(0.5, ge=0, le=1)
+    diversity: float = Field(default=0.5, ge=0, le=1)
     kernel: PositiveInt = 7

@@ -6,12 +6,13 @@ from torch import Tensor
 from feint.attacks.base import Task
 from feint.attacks.transfer.admix import SIM
 from feint.attacks.transfer.loop import MIFGSM
+from feint.core.rows import is_large
 
 
 class IFGSM(MIFGSM):
     """Iterative FGSM, without momentum (Kurakin et al., 2017). One pass a step."""
 
-    momentum: float = Field(0.0, ge=0)
+    momentum: float = Field(default=0.0, ge=0)
 
 
 class FGSM(IFGSM):
@@ -38,7 +39,7 @@ class NIFGSM(MIFGSM):
 class DIM(MIFGSM):
     """MI-FGSM on randomly resized and padded inputs (Xie et al., CVPR 2019). One pass a step."""
 
-    diversity: float = Field(0.5, ge=0, le=1)
+    diversity: float = Field(default=0.5, ge=0, le=1)
 
 
 class TIM(MIFGSM):
@@ -58,10 +59,10 @@ class TransferStart(SIM):
     """
 
     nesterov: bool = True
-    diversity: float = Field(0.5, ge=0, le=1)
+    diversity: float = Field(default=0.5, ge=0, le=1)
 
     def default_step(self, task: Task) -> float:
-        return 1 / 4 if min(task.clean.shape[2:]) <= 64 else 1 / 6  # 2/255 at the paper's radii.
+        return 1 / 6 if is_large(task.clean) else 1 / 4  # 2/255, at the paper's radii.
 
     def craft(self, task: Task) -> Tensor:
         kernel = 2 * (7 * min(task.clean.shape[2:]) // 224) + 1

@@ -28,10 +28,10 @@ class MIFGSM(TransferAttack):
 
     steps: PositiveInt = 10
     step_size: Amount | None = None
-    momentum: float = Field(1.0, ge=0)
+    momentum: float = Field(default=1.0, ge=0)
     nesterov: bool = False
     random_start: bool = False
-    diversity: float = Field(0.0, ge=0, le=1)
+    diversity: float = Field(default=0.0, ge=0, le=1)
     kernel: PositiveInt = 1
     origin: Literal["grey", "black"] = "grey"
     loss: Literal["cross-entropy", "logit"] = "cross-entropy"

@@ -1,10 +1,13 @@
 """Differentiable changes of images and gradients. Every image gets its own draws."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.draws import Draws
+from feint.core.rows import is_large, per_row
 
 
 def scaled(images: Tensor, factor: float, origin: float) -> Tensor:
@@ -12,19 +15,22 @@ def scaled(images: Tensor, factor: float, origin: float) -> Tensor:
     return origin + factor * (images - origin)
 
 
-def gaussian(size: int, sigma: float, device: torch.device) -> Tensor:
-    weights = (-0.5 * ((torch.arange(size, device=device) - size // 2) / sigma) ** 2).exp()
-    return weights / weights.sum()
-
-
 def smoothed(gradient: Tensor, size: int, sigma: float | None = None) -> Tensor:
     """Each channel blurred, padded with zeros. TIM's kernel spans three deviations each way."""
     if size == 1:
         return gradient
-    channels = gradient.shape[1]
-    line = gaussian(size, sigma or (size - 1) / 6, gradient.device).expand(channels, 1, 1, size)
-    across = F.conv2d(gradient, line, padding="same", groups=channels)
-    return F.conv2d(across, line.mT, padding="same", groups=channels)
+    sigma = sigma or (size - 1) / 6
+    bell = [math.exp(-0.5 * (offset / sigma) ** 2) for offset in range(size // 2 + 1)]
+    weights = [value / (2 * sum(bell) - 1) for value in bell]
+    # Shifted sums: on a CPU they are many times faster than a three-channel grouped convolution.
+    for axis in (2, 3):
+        total, side = gradient * weights[0], gradient.shape[axis]
+        for offset, weight in enumerate(weights[1:side], 1):
+            for to, source in ((0, offset), (offset, 0)):
+                part = gradient.narrow(axis, source, side - offset)
+                total.narrow(axis, to, side - offset).add_(part, alpha=weight)
+        gradient = total
+    return gradient
 
 
 def rearranged(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -50,3 +56,20 @@ def diversified(images: Tensor, draws: Draws, probability: float, origin: float)
         inside.append(source == sources[-1])
     mask = inside[0][:, None, :, None] & inside[1][:, None, None, :]
     return torch.where(mask, rearranged(images, *sources), origin)
+
+
+def warped(images: Tensor, draws: Draws) -> Tensor:
+    """A random zoom, stretch, turn, shift, mirror, contrast and brightness."""
+    most_zoom, most_turn, shift, colour = (
+        (1.6, 0.3, 0.25, 0.15) if is_large(images) else (1.06, 0.04, 0.08, 0.05)
+    )
+    values = draws.signed(7 + images.shape[1])
+    zoom, stretch, turn, right, down, mirror, brightness = values[:, :7].T
+    wide, tall = (most_zoom ** (zoom + side * stretch / 2) for side in (1, -1))
+    wide = torch.where(mirror < 0, -wide, wide)
+    cos, sin = (most_turn * turn).cos(), (most_turn * turn).sin()
+    entries = [wide * cos, -tall * sin, shift * right, wide * sin, tall * cos, shift * down]
+    grid = F.affine_grid(torch.stack(entries, 1).view(-1, 2, 3), list(images.shape), False)
+    view = F.grid_sample(images - 0.5, grid, padding_mode="reflection", align_corners=False)
+    contrast = 1 + colour * values[:, 7:, None, None]
+    return view * contrast + per_row(0.5 + colour / 2 * brightness, view)

@@ -1,0 +1,138 @@
+"""The guided search."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from feint.attacks.base import Attack, Needs, QueryAttack, Setting, Task
+from feint.attacks.guided.labels import GuidedRays
+from feint.attacks.guided.moves import Proposal
+from feint.attacks.guided.portfolio import Move, Portfolio
+from feint.attacks.guided.secants import Secants
+from feint.attacks.label.hopskipjump import HopSkipJump
+from feint.attacks.label.rays import RayS
+from feint.attacks.score.greedy import Best
+from feint.attacks.score.square import first_guess
+from feint.attacks.transfer.warp import Warp, class_weights, own_answers
+from feint.core.reply import Ask, Reply
+from feint.core.rows import Rows, is_large, unit, where
+
+_LEAN = 0.6
+"""The learned gradient's weight in a step, where the surrogate's direction has 1."""
+
+
+@dataclass
+class State(Rows):
+    best: Best
+    latent: Tensor
+    """The perturbation whose projection is `best.x`."""
+    secants: Secants
+    portfolio: Portfolio
+    answers: list[Tensor]
+    """Each surrogate's own [N] classes for the clean images."""
+
+
+class Guided(QueryAttack[State]):
+    """Secant-guided search: feint's own method, with any surrogates or none. One query a step.
+
+    It starts from a transferred example. Each query then tries a step on the surrogates' class
+    logits, a step on their inner features, or a patch, whichever has been paying for this image.
+    Every step leans along the victim's own gradient, as fitted to all recent replies. A victim
+    that gives only labels gets a search along rays instead, to which the settings do not apply.
+
+    `warm` is the number of steps of the start and `passes` the surrogate passes of a class step;
+    both follow --effort by default. `memory` is how many replies are fitted. Setting one of these
+    to 0, or `features`, `patches` or `adaptive` to false, leaves that part out. `overshoot` is how
+    many radii the latent perturbation may reach.
+    """
+
+    warm: NonNegativeInt | None = None
+    passes: NonNegativeInt | None = None
+    memory: NonNegativeInt | None = None
+    features: bool = True
+    patches: bool = True
+    adaptive: bool = True
+    overshoot: float = Field(default=1.6, ge=1)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(surrogates="optional")
+
+    def adapted(self, setting: Setting) -> Attack:
+        if setting.feedback != "label":
+            return self
+        if setting.surrogates:
+            return GuidedRays()
+        return RayS() if setting.threat.norm == "linf" and not setting.targeted else HopSkipJump()
+
+    def start(self, task: Task, ask: Ask) -> State:
+        answers, best = own_answers(task), Best.clean(task)
+        reply = ask(self._first(task, answers))
+        window = self.memory or (48 if is_large(task.clean) else 192)
+        secants = Secants.empty(task.clean, reply.scores.shape[1], window)
+        secants.add(reply.pixels - best.x, _change(reply, best))
+        best = best.keep(reply, reply.answered)
+        return State(best, best.x - task.clean, secants, Portfolio.initial(task), answers)
+
+    def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
+        best, goal = state.best, task.goal
+        moves = state.portfolio.choose(self._offered(task), self.adaptive, task.draws.at(t, "move"))
+        latent = self._propose(state, task, t, moves)
+        reply = ask(task.project(task.clean + latent))
+        state.secants.add(reply.pixels - best.x, _change(reply, best))
+
+        gain = goal.log_odds(best.scores) - goal.log_odds(reply.scores)
+        # A slightly worse image is kept too, which carries the search over small bumps.
+        kept = gain >= -0.5 * state.portfolio.typical
+        # Until a top-k reply shows the target, only the surrogates know the way.
+        kept |= (moves == Move.CLASS) & ~goal.own(best.known)
+        kept &= reply.answered
+        return State(
+            best.keep(reply, kept),
+            where(kept, latent, state.latent),
+            state.secants,
+            state.portfolio.updated(moves, gain, t),
+            state.answers,
+        )
+
+    def _first(self, task: Task, answers: list[Tensor]) -> Tensor:
+        """The transferred example, or Square's start where the surrogates have nothing to offer."""
+        if not task.surrogates or self.warm == 0:
+            return first_guess(task)
+        rivals = task.goal.rivals(task.clean_scores)
+        # On the long way to a target, the clean image's leading classes matter less.
+        shares = 0.5 * (rivals / 3).softmax(1) if task.goal.targeted else rivals.softmax(1)
+        steps = self.warm or task.setting.scaled(40 if task.goal.targeted else 20)
+        crafted = Warp().run(task, class_weights(task, answers, shares), steps)
+        return where((crafted != task.clean).flatten(1).any(1), crafted, first_guess(task))
+
+    def _offered(self, task: Task) -> list[bool]:
+        guided = [bool(task.surrogates) and wanted for wanted in (self.passes != 0, self.features)]
+        return [*guided, self.patches or not any(guided)]
+
+    def _propose(self, state: State, task: Task, t: int, moves: Tensor) -> Tensor:
+        best, latent = state.best, torch.empty_like(state.latent)
+        lean = torch.zeros_like(latent)
+        if self.memory != 0:
+            lean = _LEAN * unit(state.secants.gradient(task.goal.contrast(best.scores), latent))
+        for move in moves.unique().tolist():
+            rows = moves == move
+            part, share = task[rows], state.portfolio.share[rows, move]
+            proposal = Proposal(part, t, state.latent[rows], lean[rows], share, self.overshoot)
+            if move == Move.CLASS:
+                rivals = part.goal.rivals(2 * best.scores[rows]).softmax(1)
+                weights = class_weights(part, [answer[rows] for answer in state.answers], rivals)
+                passes = self.passes or task.setting.scaled(3 if is_large(latent) else 6)
+                latent[rows] = proposal.by_classes(weights, passes)
+            elif move == Move.FEATURE:
+                latent[rows] = proposal.by_features()
+            else:
+                latent[rows] = proposal.by_patch()
+            task.passes[rows] = part.passes
+        return latent
+
+
+def _change(reply: Reply, best: Best) -> Tensor:
+    return torch.where(reply.answered[:, None], reply.scores - best.scores, 0)

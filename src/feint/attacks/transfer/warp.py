@@ -1,0 +1,105 @@
+"""feint's own transfer attack: many small steps, each on a freshly warped view."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from feint.attacks.base import Needs, Task, TransferAttack
+from feint.attacks.transfer.transforms import smoothed, warped
+from feint.core.draws import Draws
+from feint.core.rows import is_large, spans, unit, where
+from feint.models.surrogate import Surrogate
+
+
+class Warp(TransferAttack):
+    """Momentum steps on class logits, under random zoom, turn, shift, flip and colour.
+
+    One pass a step for each surrogate; `steps` defaults to 60 untargeted and 200 targeted, times
+    the run's effort. A surrogate that lacks the image's class is pushed off its own answer.
+    """
+
+    steps: PositiveInt | None = None
+    momentum: float = Field(default=0.8, ge=0)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(surrogates="any")
+
+    def craft(self, task: Task) -> Tensor:
+        steps = self.steps or task.setting.scaled(200 if task.goal.targeted else 60)
+        return self.run(task, class_weights(task, own_answers(task)), steps)
+
+    def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
+        """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
+        z, velocity = task.clean, torch.zeros_like(task.clean)
+        for t in range(steps):
+            gradient = sum(
+                logit_gradient(task, surrogate, z, own, task.draws.at(t, index), own.any(1))
+                for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True))
+            )
+            velocity = self.momentum * velocity + gradient
+            # Steps shrink, so that the last ones average the views' noise out.
+            share = max(0.25 * (1 - 0.8 * t / steps), 1 / steps)
+            size = share * task.threat.per_value(z)
+            z = task.threat.clip(z + size * task.threat.steepest(velocity), task.clean)
+        return task.project(z)
+
+
+@torch.no_grad()
+def own_answers(task: Task) -> list[Tensor]:
+    """Each surrogate's [N] top classes for the clean images, where some class is not shared."""
+    parts = list(spans(len(task.clean), task.setting.batch_size))
+    return [
+        torch.zeros_like(task.passes)
+        if surrogate.has_all_classes
+        else torch.cat([surrogate(task.clean[span]).argmax(1) for span in parts])
+        for surrogate in task.surrogates
+    ]
+
+
+def class_weights(
+    task: Task, answers: Sequence[Tensor], rivals: Tensor | None = None
+) -> list[Tensor]:
+    """For each surrogate, [N, its classes] weights on logits whose sum the adversary wants to rise.
+
+    `rivals` are [N, victim's classes] shares of the classes to gain on, or to hand the image to.
+    """
+    goal, result = task.goal, []
+    for surrogate, answer in zip(task.surrogates, answers, strict=True):
+        own = surrogate.position_of(goal.classes)
+        weights = F.one_hot(torch.where(own < 0, answer, own), surrogate.count).float()
+        if goal.targeted:
+            weights = where(own < 0, torch.zeros_like(weights), weights)
+        if rivals is not None:
+            weights = weights - surrogate.translate(rivals)
+        result.append(goal.sign * (weights - weights.mean(1, keepdim=True)))
+    return result
+
+
+def tilted(weights: Tensor, draws: Draws) -> Tensor:
+    """Class weights with a random part, so that successive directions differ."""
+    return F.normalize(weights) + 0.4 * F.normalize(draws.normal(weights.shape[1]))
+
+
+def logit_gradient(
+    task: Task,
+    surrogate: Surrogate,
+    at: Tensor,
+    weights: Tensor,
+    draws: Draws,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The direction that raises the weighted logits of one random view of each image."""
+
+    def objective(pixels: Tensor, rows: Tensor) -> Tensor:
+        return (surrogate(warped(pixels, draws[rows])) * weights[rows]).sum(1)
+
+    return denoised(task.gradient(objective, at, mask))
+
+
+def denoised(gradient: Tensor) -> Tensor:
+    """Of unit size, and for large images without the finest detail, which does not transfer."""
+    return unit(smoothed(gradient, 5, 1.0) if is_large(gradient) else gradient)
