@@ -92,6 +92,7 @@ TRANSFER = {
     "C10-XT": Case(C10, zoo("resnet", "googlenet"), zoo("vgg", "densenet"), "8/255", 100, 0),
 }
 TRAINING = {
-    **{v: (ASSETS / "data/cifar10-train.parquet", others(v), "8/255", 4) for v in CIFAR10},
+    **{v: (ASSETS / "data/cifar10-train.parquet", others(v), "8/255", 2) for v in CIFAR10},
+    "resnet": (ASSETS / "data/cifar10-train.parquet", others("resnet"), "8/255", 4),
     "imagenet": (ASSETS / "data/imagenet-sample", SMALL, "12/255", 10),
 }

@@ -120,7 +120,7 @@ def test_search_settings_follow_the_weights(fresh):
     recipe = "difattack:preset=paper,width=2,pairs=both,df=false"
     record = feint.train(recipe, pictures(8), surrogate=Likeness(), epochs=2, batch_size=4, out=out)
     assert (record["steps"], record["architecture"]["df"]) == (4, False)
-    assert parse(f"difattack:weights={out}").search_settings(targeted=True) == (12, 0.05, 0.0025)
+    assert parse(f"difattack:weights={out}").search_settings(targeted=True) == (12, 0.05, 0.0025, 0)
 
 
 def test_weights_record_what_made_them(weights):

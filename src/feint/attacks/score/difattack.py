@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -19,11 +19,18 @@ from feint.models.precision import autocast, half_pays
 from feint.networks.autoencoder import FoldedAutoencoder
 from feint.networks.weights import load_autoencoder
 
-_PRESETS = {
-    "fast": ((6, 0.03, 0.002), (10, 0.015, 0.0007)),
-    "paper": ((8, 0.05, 0.0025), (12, 0.05, 0.0025)),
+
+class Search(NamedTuple):
+    tau: int
+    sigma: float
+    eta: float
+    cooling: float
+
+
+_PRESETS = {  # Untargeted, then targeted.
+    "fast": (Search(6, 0.03, 0.002, 0.1), Search(10, 0.015, 0.0007, 0.1)),
+    "paper": (Search(8, 0.05, 0.0025, 0), Search(12, 0.05, 0.0025, 0)),
 }
-"""τ, σ and η: untargeted, then targeted."""
 
 
 @dataclass
@@ -43,6 +50,7 @@ class DifAttack(QueryAttack[State]):
 
     `sigma` and `eta` are for pixels in [0, 1]: the paper's 0.1 and 0.01 in [-1, 1] are 0.05 and
     0.0025. `preset=paper` takes its values, and is the default for weights of its recipe.
+    The `fast` preset also divides η by √(1 + `cooling`·t), which the hardest images need.
 
     Departures: the τ candidates go one at a time, so none is sent after a success. μ starts with
     deviation σ, as in the authors' code, where the paper has 1.
@@ -53,6 +61,7 @@ class DifAttack(QueryAttack[State]):
     tau: int | None = Field(default=None, ge=2)
     sigma: Amount | None = None
     eta: Amount | None = None
+    cooling: float | None = Field(default=None, ge=0)
     start_from: Literal["clean", "transfer"] = "clean"
 
     @property
@@ -72,11 +81,10 @@ class DifAttack(QueryAttack[State]):
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"weights": fingerprint(self._network.parameters())}
 
-    def search_settings(self, targeted: bool) -> tuple[int, float, float]:
-        """τ, σ and η."""
+    def search_settings(self, targeted: bool) -> Search:
         preset = self.preset or ("fast" if self._network.network.architecture.cancel else "paper")
-        tau, sigma, eta = _PRESETS[preset][targeted]
-        return self.tau or tau, self.sigma or sigma, self.eta or eta
+        given = self.model_dump(include=set(Search._fields), exclude_none=True)
+        return _PRESETS[preset][targeted]._replace(**given)
 
     def start(self, task: Task, ask: Ask) -> State:
         x = TransferStart().craft(task) if self.start_from == "transfer" else task.clean
@@ -84,14 +92,15 @@ class DifAttack(QueryAttack[State]):
         with self._precision(x):
             parts = [network.visual(x[span]) for span in spans(len(x), task.setting.batch_size)]
         terms, offsets = zip(*parts, strict=True)
-        _, sigma, _ = self.search_settings(task.goal.targeted)
+        sigma = self.search_settings(task.goal.targeted).sigma
         mu = sigma * task.draws.at("mu").normal(*x.shape[1:])
         return State(
             x + mu, [torch.cat(level) for level in zip(*terms, strict=True)], torch.cat(offsets)
         )
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
-        tau, sigma, eta = self.search_settings(task.goal.targeted)
+        tau, sigma, eta, cooling = self.search_settings(task.goal.targeted)
+        eta /= (1 + cooling * t) ** 0.5
         gamma = task.draws.at(t).normal(tau, *task.clean.shape[1:])
         decoded = self._decode(state, sigma * gamma, task.setting)
         replies = (ask(task.project(decoded[:, i])) for i in range(tau))
