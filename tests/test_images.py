@@ -53,6 +53,7 @@ def test_csv(folder):
     columns = {"file_column": "Id", "label_column": "True", "label_base": 1}
     check(table, image_folder=folder, **columns)
     check(folder, table, **columns)
+    check(folder.parent, image_folder="pictures", **columns)
     for missing in ("file_column", "label_column"):
         with pytest.raises(feint.Refusal, match=missing.replace("_", "-")):
             check(table, **columns | {missing: None})

@@ -105,6 +105,14 @@ def test_models_that_view_or_overwrite_their_input(audit):
     assert outcomes(audit(Rough())) == outcomes(audit(MODEL))
 
 
+def test_double_precision_victims_and_surrogates_that_end_in_softmax(audit):
+    plain = audit(MODEL, surrogate=Likeness(), attack="mi-fgsm")
+    other = audit(Likeness(seed=0).double(), attack="square")
+    assert other.summary[0].fooled
+    softened = nn.Sequential(Likeness(), nn.Softmax(1))
+    assert verdicts(audit(MODEL, surrogate=softened, attack="mi-fgsm")) == verdicts(plain)
+
+
 def test_mean_and_std_equal_normalising_inside(audit):
     def normalising(model):
         return feint.Model(lambda x: model(x / 2 + 0.5), "m", mean=[0.5] * 3, std=[0.5] * 3)
@@ -118,6 +126,7 @@ def test_mean_and_std_equal_normalising_inside(audit):
     ("model", "options", "message", "sent"),
     [
         (MODEL, {"eps": 8}, "8/255", 0),
+        (MODEL, {"eps": None, "norm": "l2"}, "its own --eps", 0),
         (MODEL, {"attack": "squrae"}, "unknown attack", 0),
         (MODEL, {"attack": "square:q=1"}, "no setting 'q'", 0),
         (MODEL, {"attack": "tim:kernel=4"}, "odd", 0),

@@ -1,6 +1,7 @@
 """The default attack: whichever suits what the victim returns and what is at hand."""
 
 from feint.attacks.base import Attack, Needs, Setting
+from feint.attacks.guided.labels import GuidedRays
 from feint.attacks.guided.search import Guided
 from feint.attacks.transfer.warp import Warp
 from feint.models.surrogate import Surrogate
@@ -25,7 +26,7 @@ class Auto(Attack):
         elif setting.feedback != "label":
             given = "all its scores" if setting.feedback == "scores" else "its top scores"
             method = f"guided, since the model returns {given}"
-        elif setting.surrogates:
+        elif isinstance(self.adapted(setting), GuidedRays):
             method = "guided from the transferred example, since the model returns only labels"
         else:
             method = "a boundary search, since the model returns only labels"

@@ -65,7 +65,7 @@ def transfer(
     `ensemble` says whether the surrogates are "also", or "only", used together. The other
     arguments are those of `feint.attack`.
     """
-    settings = validated(Options, options, "transfer")
+    settings = validated(Options, options | {"queries": 1}, "transfer")
     if ensemble not in ("no", "also", "only"):
         raise Refusal(f"--ensemble takes no, also or only, not '{ensemble}'")
     if not listed(victim):

@@ -42,7 +42,7 @@ class Inputs(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     surrogate: Annotated[list[Any], BeforeValidator(listed)] = []
-    eps: float | str = "8/255"
+    eps: float | str | None = None
     norm: str = "linf"
     limit: PositiveInt | None = None
     skip: NonNegativeInt = 0

@@ -40,107 +40,50 @@ def demo(out: o.Out = Path("feint-demo"), device: o.Device = None) -> None:
 
 
 @app.command()
-def attack(
-    model: o.Model,
-    images: o.Images,
-    out: o.Out,
-    attack: o.Attack = None,
-    surrogate: o.Surrogate = None,
-    eps: o.Eps = "8/255",
-    norm: o.Norm = "linf",
-    queries: o.Queries = 10_000,
-    target: o.Target = None,
-    effort: o.Effort = 1.0,
-    surrogate_data: o.SurrogateData = None,
-    seed: o.Seed = 0,
-    labels: o.Labels = None,
-    limit: o.Limit = None,
-    skip: o.Skip = 0,
-    size: o.Size = None,
-    channels: o.Channels = None,
-    classes: o.Classes = None,
-    file_column: o.FileColumn = None,
-    label_column: o.LabelColumn = None,
-    target_column: o.TargetColumn = None,
-    image_folder: o.ImageFolder = None,
-    label_base: o.LabelBase = 0,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-) -> None:
+@o.taking(o.AUDIT)
+def attack(model: o.Model, images: o.Images, out: o.Out, **options: Any) -> None:
     """Attack a model by querying it."""
-    arguments = _given(locals())
     with _exits():
-        tables.show_run(feint.attack(**arguments))
+        tables.show_run(feint.attack(model, images, out=out, **_given(options)))
 
 
 @app.command()
+@o.taking(o.AUDIT)
 def transfer(
     images: o.Images,
     out: o.Out,
     victim: Annotated[list[str], typer.Option(help="A model to audit. Repeat it for several.")],
-    surrogate: o.Surrogate = None,
     ensemble: Annotated[
         str, typer.Option(help="Use the surrogates together: no, also or only.")
     ] = "no",
-    attack: o.Attack = None,
-    eps: o.Eps = "8/255",
-    norm: o.Norm = "linf",
-    queries: Annotated[int, typer.Option(hidden=True)] = 1,
-    target: o.Target = None,
-    effort: o.Effort = 1.0,
-    surrogate_data: o.SurrogateData = None,
-    seed: o.Seed = 0,
-    labels: o.Labels = None,
-    limit: o.Limit = None,
-    skip: o.Skip = 0,
-    size: o.Size = None,
-    channels: o.Channels = None,
-    classes: o.Classes = None,
-    file_column: o.FileColumn = None,
-    label_column: o.LabelColumn = None,
-    target_column: o.TargetColumn = None,
-    image_folder: o.ImageFolder = None,
-    label_base: o.LabelBase = 0,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
+    **options: Any,
 ) -> None:
     """Craft examples on surrogates, and try each once on every victim."""
-    arguments = _given(locals())
+    given = _given(options | {"ensemble": ensemble})
     with _exits():
-        tables.show_run(feint.transfer(**arguments))
+        tables.show_run(feint.transfer(images, victim=victim, out=out, **given))
 
 
 @app.command()
+@o.taking(o.COMMON)
 def train(
     what: Annotated[
         str, typer.Argument(help="difattack, or difattack:key=value,... for a recipe.")
     ],
     images: o.Images,
     out: Annotated[Path, typer.Option(help="The weights file. Giving it again resumes.")],
-    surrogate: o.Surrogate = None,
     minutes: Annotated[
         float | None, typer.Option(help="Stop after this long.", show_default="5, without --epochs")
     ] = None,
     epochs: Annotated[
         float | None, typer.Option(help="Stop after this many passes over the images.")
     ] = None,
-    eps: o.Eps = "8/255",
-    norm: o.Norm = "linf",
-    seed: o.Seed = 0,
-    limit: o.Limit = None,
-    skip: o.Skip = 0,
-    size: o.Size = None,
-    channels: o.Channels = None,
-    file_column: o.FileColumn = None,
-    label_column: o.LabelColumn = None,
-    image_folder: o.ImageFolder = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
+    **options: Any,
 ) -> None:
     """Train DifAttack's autoencoder on surrogates."""
-    arguments = _given(locals())
+    given = _given(options | {"minutes": minutes, "epochs": epochs})
     with _exits():
-        tables.show_training(feint.train(**arguments), out)
+        tables.show_training(feint.train(what, images, out=out, **given), out)
 
 
 @app.command()

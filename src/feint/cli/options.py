@@ -1,9 +1,13 @@
 """The commands' arguments and options."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+Command = Callable[..., None]
 
 
 def _images(text: str, **more: Any) -> Any:
@@ -28,7 +32,9 @@ Surrogate = Annotated[
     list[str] | None,
     Option(help="A model that the adversary holds. Repeat it for several, or give `none`."),
 ]
-Eps = Annotated[str, Option(help="The radius, for pixels from 0 to 1.")]
+Eps = Annotated[
+    str | None, Option(help="The radius, for pixels from 0 to 1.", show_default="8/255 for linf")
+]
 Norm = Annotated[str, Option(help="linf or l2.")]
 Queries = Annotated[int, Option(help="The most queries for each image.")]
 Target = Annotated[
@@ -55,3 +61,49 @@ LabelBase = Annotated[int, _images("The index that the labels give the first cla
 
 BatchSize = Annotated[int | None, _machine("Images to work on at once.")]
 Device = Annotated[str | None, _machine("cpu, cuda, cuda:1 and so on. A GPU if there is one.")]
+
+COMMON = {
+    "surrogate": (Surrogate, None),
+    "eps": (Eps, None),
+    "norm": (Norm, "linf"),
+    "seed": (Seed, 0),
+    "limit": (Limit, None),
+    "skip": (Skip, 0),
+    "size": (Size, None),
+    "channels": (Channels, None),
+    "file_column": (FileColumn, None),
+    "label_column": (LabelColumn, None),
+    "image_folder": (ImageFolder, None),
+    "batch_size": (BatchSize, None),
+    "device": (Device, None),
+}
+AUDIT = {
+    "attack": (Attack, None),
+    **COMMON,
+    "queries": (Queries, 10_000),
+    "target": (Target, None),
+    "effort": (Effort, 1.0),
+    "surrogate_data": (SurrogateData, None),
+    "labels": (Labels, None),
+    "classes": (Classes, None),
+    "target_column": (TargetColumn, None),
+    "label_base": (LabelBase, 0),
+}
+
+
+def taking(group: dict[str, Any]) -> Callable[[Command], Command]:
+    """Show typer a group of shared options in place of a command's `**options`."""
+
+    def declare(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        shared = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
+            )
+            for name, (kind, default) in group.items()
+        ]
+        command.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+        command.__annotations__ = {option.name: option.annotation for option in own + shared}
+        return command
+
+    return declare

@@ -27,10 +27,13 @@ class Threat:
     norm: Norm = "linf"
 
     @classmethod
-    def parse(cls, eps: float | str, norm: str = "linf") -> Self:
+    def parse(cls, eps: float | str | None, norm: str = "linf") -> Self:
         """Read a radius such as 0.03 or "8/255", and refuse ones that cannot be meant."""
         if norm not in ("linf", "l2"):
             raise Refusal(f"unknown norm '{norm}': use linf or l2")
+        if eps is None and norm == "l2":
+            raise Refusal("the l2 norm needs its own --eps: 0.5 is usual at 32 px, and 5 at 224 px")
+        eps = "8/255" if eps is None else eps
         try:
             numerator, _, denominator = str(eps).partition("/")
             radius = float(Fraction(numerator) / Fraction(denominator or 1))

@@ -28,7 +28,7 @@ def read_images(
     if isinstance(labels, str | Path):
         if not isinstance(images, str | Path) or not Path(images).is_dir():
             raise Refusal("--labels FILE lists the files of a folder: give that folder as IMAGES")
-        images, folder, labels = labels, Path(images), None
+        images, folder, labels = labels, folder or Path(images), None
     if isinstance(images, ImageSet):
         found = images
     elif isinstance(images, str | Path):
@@ -68,7 +68,14 @@ def _read_path(path: Path, columns: Columns, folder: Path | None) -> ImageSet:
     if not path.exists():
         raise Refusal(f"'{path}' does not exist")
     if path.is_dir():
-        return _read_folder(path)
+        if columns == Columns():
+            return _read_folder(path)
+        tables = sorted(path.glob("*.csv"))
+        if len(tables) != 1:
+            raise Refusal(
+                f"columns are named, but '{path}' is a folder: give its CSV with --labels"
+            )
+        path = tables[0]
     suffix = path.suffix.lower()
     try:
         if suffix == ".csv":

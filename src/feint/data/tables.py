@@ -51,7 +51,8 @@ def read_csv(path: Path, columns: Columns, folder: Path | None) -> ImageSet:
             f"{path} has no column 'label' among {', '.join(header)}: name it with "
             "--label-column, or keep only the file column to use the model's own answers"
         )
-    folder = folder or path.parent
+    if folder is None or not folder.is_dir():
+        folder = path.parent / (folder or "")
     listing = functools.cache(_by_stem)
     items, found = [], 0
     for row in rows:

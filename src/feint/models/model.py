@@ -72,7 +72,8 @@ class Model:
         return {
             "name": self.name,
             "source": self.source,
-            "fingerprint": fingerprint([self.code, self.names, *_contents(self.function)]),
+            "fingerprint": fingerprint([self.code, *_contents(self.function)]),
+            "classes": self.names and fingerprint(self.names.names),
             "preprocessing": {
                 key: getattr(self, key) for key in ("size", "channels", "mean", "std")
             },
@@ -93,6 +94,11 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def are_probabilities(scores: Tensor) -> Tensor:
+    """[N]: which rows look like a softmax's output, possibly rounded, rather than logits."""
+    return (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 0.02)
 
 
 def _parts(function: Any, depth: int = 4) -> list[Any]:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from feint.core.classes import Classes
 from feint.core.errors import Refusal, describe
-from feint.models.model import Model, evaluating
+from feint.models.model import Model, are_probabilities, evaluating
 from feint.models.precision import autocast, half_pays
 from feint.models.taps import find_taps, read_taps
 
@@ -28,6 +28,7 @@ class Surrogate:
         self.function: Callable[[Tensor], Any] = model.function
         self.positions: Tensor | None = None
         """[victim's classes]: the index of each here, or -1. Set by `facing`."""
+        self._softmax = False
         self.head: nn.Linear | None = None
         self._half, self._layout = False, torch.contiguous_format
         self._borrowed = model.modules()
@@ -46,7 +47,8 @@ class Surrogate:
                 f"torch can differentiate, but: {describe(error)}"
             ) from error
         self.count = logits.shape[1]
-        self._speed_up(probe, logits)
+        self._softmax = bool(are_probabilities(logits).all())
+        self._speed_up(probe, self._probe(probe) if self._softmax else logits)
         self.taps: list[nn.Module] = []
         """Inner layers whose feature maps can be read, shallowest first."""
         if isinstance(self.function, nn.Module):
@@ -77,7 +79,8 @@ class Surrogate:
         inputs = self.model.preprocess(pixels).clone(memory_format=self._layout)
         with autocast(pixels.device, self._half), evaluating(self._borrowed):
             output = self.function(inputs)
-        return getattr(output, "logits", output).float()
+        scores = getattr(output, "logits", output).float()
+        return scores.clamp(min=1e-30).log() if self._softmax else scores
 
     def facing(self, names: Classes | None, count: int, device: torch.device) -> Self:
         """This surrogate, matched to a victim's classes: by name, or else by equal counts."""

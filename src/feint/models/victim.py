@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from feint.core.errors import Refusal
 from feint.core.reply import Feedback, Reply
-from feint.models.model import Model, evaluating
+from feint.models.model import Model, are_probabilities, evaluating
 
 _UNKNOWN_GAP = 1.0
 """How far below the lowest known log-probability the unknown ones are put."""
@@ -33,6 +33,8 @@ class Victim:
             w for part in self._modules for w in (*part.parameters(False), *part.buffers(False))
         )
         self._device = next((weight.device for weight in weights), device)
+        parameters = model.function.parameters() if isinstance(model.function, nn.Module) else ()
+        self._dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.float32)
         self._channels_last = isinstance(model.function, nn.Module) and any(
             isinstance(part, nn.Conv2d) for part in self._modules
         )
@@ -40,8 +42,9 @@ class Victim:
     def __call__(self, pixels: Tensor) -> Reply:
         """One call of the model. A row whose scores are not numbers is left unanswered."""
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        inputs = self.model.preprocess(pixels.to(self._device))
         # A copy, since models may normalise in place.
-        inputs = self.model.preprocess(pixels.to(self._device)).clone(memory_format=layout)
+        inputs = inputs.to(self._dtype, copy=True).contiguous(memory_format=layout)
         try:
             with torch.no_grad(), evaluating(self._modules):
                 output = self.model.function(inputs)
@@ -88,7 +91,7 @@ class Victim:
             )
         self.count = self.width = values.shape[1]
         label, values = values.argmax(1), values.float()
-        probabilities = (values >= 0).all(1, True) & ((values.sum(1, True) - 1).abs() < 0.02)
+        probabilities = are_probabilities(values)[:, None]
         scores = torch.where(probabilities, values.log(), values)
         known = scores.isfinite()
         answered = known.any(1) & (scores < torch.inf).all(1)

@@ -63,7 +63,7 @@ class Guided(QueryAttack[State]):
     def adapted(self, setting: Setting) -> Attack:
         if setting.feedback != "label":
             return self
-        if setting.surrogates:
+        if any(surrogate.shared or not setting.targeted for surrogate in setting.surrogates):
             return GuidedRays()
         return RayS() if setting.threat.norm == "linf" and not setting.targeted else HopSkipJump()
 
