@@ -22,7 +22,7 @@ class Warp(TransferAttack):
     """
 
     steps: PositiveInt | None = None
-    momentum: float = Field(default=0.8, ge=0)
+    momentum: float | None = Field(default=None, ge=0)
 
     @property
     def needs(self) -> Needs:
@@ -35,14 +35,17 @@ class Warp(TransferAttack):
     def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
         """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
         z, velocity = task.clean, torch.zeros_like(task.clean)
+        # The views' noise must average out: over all steps where the warps are strong, and
+        # through shrinking steps where they are mild.
+        momentum, shrink = (1.0, 0.0) if is_large(z) else (0.8, 0.8)
+        momentum = momentum if self.momentum is None else self.momentum
         for t in range(steps):
             gradient = sum(
                 logit_gradient(task, surrogate, z, own, task.draws.at(t, index), own.any(1))
                 for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True))
             )
-            velocity = self.momentum * velocity + gradient
-            # Steps shrink, so that the last ones average the views' noise out.
-            share = max(0.25 * (1 - 0.8 * t / steps), 1 / steps)
+            velocity = momentum * velocity + gradient
+            share = max(0.25 * (1 - shrink * t / steps), 1 / steps)
             size = share * task.threat.per_value(z)
             z = task.threat.clip(z + size * task.threat.steepest(velocity), task.clean)
         return task.project(z)
@@ -102,4 +105,4 @@ def logit_gradient(
 
 def denoised(gradient: Tensor) -> Tensor:
     """Of unit size, and for large images without the finest detail, which does not transfer."""
-    return unit(smoothed(gradient, 5, 1.0) if is_large(gradient) else gradient)
+    return unit(smoothed(gradient, 5, 0.6) if is_large(gradient) else gradient)
