@@ -163,9 +163,9 @@ def test_verify_catches_false_claims(fresh):
     run = feint.attack("toys:Whole", pictures(), attack="square", eps=0.2, out=fresh())
     result = feint.verify(run.path)
     assert (result.checked, result.fooling, result.ok) == (6, 6, True)
-    other = feint.verify(run, Whole(seed=3))
-    assert other.ok
-    assert other.fooling < 6
+    clean, labels = pictures().flatten(1), Whole()(pictures()).argmax(1)
+    other = feint.verify(run, lambda x: labels[torch.cdist(x.flatten(1), clean).argmin(1)])
+    assert (other.ok, other.fooling) == (True, 0)
 
     first, second, third = (run.path / row.adversarial_file for row in run.rows[:3])
     first.write_bytes(first.with_name("clean.png").read_bytes())

@@ -81,19 +81,22 @@ class Threat:
         rounded = to_levels(inside) / 255
         if self.norm == "linf":
             return rounded
-        outside = ~self.contains(rounded, clean)
-        if outside.any():
-            rounded[outside] = self._round_inward(inside[outside], clean[outside])
+        # Plain rounding can leave the ball, or erase a perturbation that is spread thinly.
+        shrunk = self.distance(rounded, clean) < 0.97 * length(inside - clean).flatten()
+        redo = shrunk | ~self.contains(rounded, clean)
+        if redo.any():
+            rounded[redo] = self._round_keeping_length(inside[redo], clean[redo])
         return rounded
 
-    def _round_inward(self, inside: Tensor, clean: Tensor) -> Tensor:
+    def _round_keeping_length(self, inside: Tensor, clean: Tensor) -> Tensor:
         """Round towards the clean image, and then away from it for as many values as fit."""
         delta = ((inside - clean) * 255).flatten(1).double()
-        size = delta.abs() * (self.levels / length(delta)).clamp(max=1) * (1 - 1e-9)
+        reach = length(delta).clamp(max=self.levels)
+        size = delta.abs() * reach / length(delta) * (1 - 1e-9)
         whole = size.floor()
         order = (size - whole).argsort(dim=1, descending=True, stable=True)
         cost = (2 * whole + 1).gather(1, order).cumsum(1)
-        fits = cost <= self.levels**2 - whole.square().sum(1, keepdim=True)
+        fits = cost <= reach**2 - whole.square().sum(1, keepdim=True)
         whole += torch.zeros_like(fits).scatter(1, order, fits) & (size - whole > 1e-4)
         return (to_levels(clean) + (whole * delta.sign()).view_as(clean).float()) / 255
 

@@ -47,7 +47,7 @@ def diversified(images: Tensor, draws: Draws, probability: float, origin: float)
     chance, growth, *shifts = draws.uniform(4)[..., None].unbind(1)
     sources, inside = [], []
     for side, shift in zip(images.shape[2:], shifts, strict=True):
-        canvas = max(side + 1, round(side * 331 / 299))
+        canvas = max(side + 2, round(side * 331 / 299))
         resized = side + (growth * (canvas - side)).long()
         position = torch.arange(side, device=images.device)
         on_canvas = position * canvas // side - (shift * (canvas - resized)).long()
