@@ -77,6 +77,7 @@ def test_margins_of_equation_4():
 def test_class_names_match_by_synonym_but_never_ambiguously():
     assert Classes(("Sea lion", "cat, kitty")).positions(["kitty", "sea_lion", "dog"]) == [1, 0, -1]
     assert imagenet().find("n01440764") == imagenet().find("Tench") == 0
+    assert imagenet().find("espresso") == 967
     assert Classes(("crane, bird", "crane, machine")).find("crane") is None
 
 

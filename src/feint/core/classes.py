@@ -52,5 +52,5 @@ def imagenet() -> Classes:
 
     info = ImageNetInfo()
     return Classes(
-        tuple(f"{info.label_name_to_description(key, True)}, {key}" for key in info.label_names())
+        tuple(f"{info.label_name_to_description(key)}, {key}" for key in info.label_names())
     )
