@@ -183,3 +183,10 @@ def test_transfer_auto_needs_no_shared_classes(fresh):
     (figures,) = feint.transfer(pictures(), **options).summary
     assert figures.success_rate > 0.5
     assert figures.mean_surrogate_passes == 60
+
+
+def test_targeted_transfer_without_the_target_class_is_refused(fresh):
+    with pytest.raises(feint.Refusal, match="target class"):
+        feint.transfer(
+            pictures(), victim=MODEL, surrogate=Likeness(SHAPE, 5), target=1, out=fresh()
+        )

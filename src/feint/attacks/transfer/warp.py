@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from feint.attacks.base import Needs, Task, TransferAttack
 from feint.attacks.transfer.transforms import smoothed, warped
 from feint.core.draws import Draws
+from feint.core.errors import Refusal
 from feint.core.rows import is_large, spans, unit, where
 from feint.models.surrogate import Surrogate
 
@@ -30,7 +31,14 @@ class Warp(TransferAttack):
 
     def craft(self, task: Task) -> Tensor:
         steps = self.steps or task.setting.scaled(200 if task.goal.targeted else 60)
-        return self.run(task, class_weights(task, own_answers(task)), steps)
+        weights = class_weights(task, own_answers(task))
+        if not torch.cat(weights, 1).any(1).all():
+            # Nothing would be crafted, and the clean image would be recorded as resisting.
+            raise Refusal(
+                "a targeted transfer needs a surrogate that has the target class: "
+                "name one, or teach it your classes with --surrogate-data"
+            )
+        return self.run(task, weights, steps)
 
     def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
         """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
