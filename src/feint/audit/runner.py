@@ -21,10 +21,11 @@ from feint.audit.summary import Row
 from feint.core.console import note, progress
 from feint.core.draws import Draws
 from feint.core.errors import Refusal
+from feint.core.files import fingerprint
 from feint.core.goal import Goal
 from feint.core.reply import Reply
 from feint.core.rows import batch_for, spans
-from feint.core.threat import Threat
+from feint.core.threat import Threat, to_levels
 from feint.data.images import Item
 from feint.engine.cohort import Outcome, cohort_size, judge, search
 from feint.engine.oracle import Oracle
@@ -157,14 +158,8 @@ class Runner:
 
         assert isinstance(attack, TransferAttack)
         # Victims share an example where they share the surrogates' classes and the image's goal.
-        matching = str(
-            [
-                (
-                    id(s.head),
-                    s.position_of(torch.arange(s.count, device=task.clean.device)).tolist(),
-                )
-                for s in setting.surrogates
-            ]
+        matching = fingerprint(
+            part for s in setting.surrogates for part in (id(s.head), s.positions)
         )
         keys = [
             (id(job), matching, *pair)
@@ -199,7 +194,7 @@ class Runner:
         images: tuple[Tensor, ...] = ()
         if outcome.adversarial is not None:
             pair = outcome.adversarial[None] / 255, task.clean[row : row + 1]
-            images = (task.clean[row] * 255).round().byte(), outcome.adversarial
+            images = to_levels(task.clean[row]).byte(), outcome.adversarial
             fields |= {
                 "status": "fooled",
                 "prediction": outcome.prediction,

@@ -22,7 +22,7 @@ class GuidedRays(QueryAttack[State]):
     """Starts from the transferred example, and shortens the ray through it. One query a step.
 
     The first queries look for a multiple of the transferred perturbation that is adversarial.
-    From there it is RayS, in which surrogates propose every other change of direction.
+    From there it is RayS, in which surrogates propose most changes of direction.
     """
 
     @property

@@ -10,6 +10,7 @@ from feint.attacks.base import Needs, Task
 from feint.attacks.transfer.loop import MIFGSM, Copies
 from feint.attacks.transfer.transforms import scaled
 from feint.core.draws import Draws
+from feint.core.threat import to_levels
 
 
 class SIM(MIFGSM):
@@ -46,8 +47,8 @@ class Admix(SIM):
         pool = task.setting.pool()
         assert task.reply is not None
         same_class = pool.labels == task.reply.label[:, None]
-        corner = (task.clean[:, None, :, ::8, ::8] * 255).round()
-        itself = (pool.pixels[..., ::8, ::8] == corner).flatten(2).all(2)
+        sample = to_levels(task.clean[:, None, :, ::8, ::8])
+        itself = (pool.pixels[..., ::8, ::8] == sample).flatten(2).all(2)
         order = draws.at("partners").uniform(self.partners, len(pool.labels))
         for chosen in (order + (same_class + 2 * itself)[:, None]).argmin(2).T:
             partner = pool.pixels[chosen].to(torch.float32) / 255
