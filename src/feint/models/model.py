@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -35,6 +35,10 @@ class Model:
     """The text from which `load` gets this model again in another process."""
     code: bytes = field(default=b"", repr=False)
     """The file that defines the model, whose preprocessing shows nowhere else."""
+    outputs: Literal["logits", "probabilities", "tags"] | None = None
+    """What the scores are; by default their values tell. Tags are independent, from 0 to 1."""
+    identity: str | None = field(default=None, repr=False)
+    """Stands for the function's contents in the fingerprint, where they cannot be looked into."""
 
     @property
     def names(self) -> Classes | None:
@@ -69,14 +73,16 @@ class Model:
 
     def record(self) -> dict[str, Any]:
         """What a manifest keeps. Two models with the same record give the same answers."""
+        contents = _contents(self.function) if self.identity is None else [self.identity]
         return {
             "name": self.name,
             "source": self.source,
-            "fingerprint": fingerprint([self.code, *_contents(self.function)]),
+            "fingerprint": fingerprint([self.code, *contents]),
             "classes": self.names and fingerprint(self.names.names),
             "preprocessing": {
                 key: getattr(self, key) for key in ("size", "channels", "mean", "std")
             },
+            "outputs": self.outputs,
         }
 
 
