@@ -1,0 +1,25 @@
+"""Defences by name."""
+
+from feint.attacks.registry import split_settings
+from feint.core.errors import Refusal, validated
+from feint.defences.aaa import AAA
+from feint.defences.base import Defence
+from feint.defences.transforms import JPEG, BitDepth, Noise, ResizePad
+
+
+def defence_types() -> dict[str, type[Defence]]:
+    return {
+        "bit-depth": BitDepth,
+        "jpeg": JPEG,
+        "resize-pad": ResizePad,
+        "noise": Noise,
+        "aaa": AAA,
+    }
+
+
+def parse(text: str) -> Defence:
+    name, settings = split_settings(text)
+    types = defence_types()
+    if name not in types:
+        raise Refusal(f"unknown defence '{name}': choose from {', '.join(types)}")
+    return validated(types[name], settings, f"defence {name}")
