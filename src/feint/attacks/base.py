@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from feint.core.draws import Draws
@@ -14,21 +14,11 @@ from feint.core.errors import Refusal
 from feint.core.goal import Goal
 from feint.core.reply import Ask, Feedback, Reply
 from feint.core.rows import Rows, spans
+from feint.core.settings import Amount as Amount
 from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
 
 State = TypeVar("State", bound=Rows)
-
-
-def _quotient(value: Any) -> Any:
-    if isinstance(value, str) and "/" in value:
-        numerator, denominator = map(float, value.split("/"))
-        return numerator / denominator if denominator else value
-    return value
-
-
-Amount = Annotated[float, BeforeValidator(_quotient), Field(gt=0)]
-"""A positive setting in pixel units, which may be written as 2/255."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +10,15 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 class Refusal(ValueError):
     """Input that feint will not run on. The message names the cause and the fix."""
+
+
+class Halt(Exception):
+    """The run cannot go on now. What is finished is kept, and the same call resumes it."""
+
+    def __init__(self, message: str, sent: Sequence[int] | None = None) -> None:
+        super().__init__(message)
+        self.sent = sent
+        """How often each image of the interrupted call was sent."""
 
 
 def describe(error: BaseException) -> str:
