@@ -12,6 +12,7 @@ import feint
 
 ATTACKS = [entry.name for entry in feint.list()]
 VARIANTS = ["square:start_from=transfer", "difattack:start_from=transfer", "guided:label-only"]
+VARIANTS += ["simba:basis=pixel"]
 LABEL_ONLY = {"rays", "hopskipjump", "adba"}
 
 

@@ -9,7 +9,7 @@ from feint.attacks.base import QueryAttack, Task
 from feint.core.reply import Ask
 from feint.core.rows import Rows, where
 
-_WHOLE_RANGE = 255.0
+WHOLE_RANGE = 255.0
 _TOLERANCE = 0.02
 """Bisection ends at this width, in grey levels."""
 
@@ -30,7 +30,7 @@ class State(Rows):
 
     @property
     def found(self) -> Tensor:
-        return self.radius < _WHOLE_RANGE
+        return self.radius < WHOLE_RANGE
 
     @property
     def bisecting(self) -> Tensor:
@@ -42,7 +42,8 @@ class RayS(QueryAttack[State]):
 
     One query a step: a flip's check, or one halving of that image's own bisection. Most queries
     lie outside the ball, and count for nothing until one inside is adversarial. The original is
-    for L∞; for L2 the same rays are judged by their length. Targeted runs seldom find a first ray.
+    for L∞; for L2 the same rays are judged by their length. Targeted runs often find no ray that
+    reaches the target, however far: such an image is an error, not a sign of robustness.
 
     Departure: whole grey levels would hide any gain of less than a level, so values are dithered
     and a fractional radius is met on average.
@@ -52,13 +53,15 @@ class RayS(QueryAttack[State]):
         return along(torch.ones_like(task.clean), task)
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
-        return advanced(state, task, ask, state.signs)
+        state = advanced(state, task, ask, state.signs)
+        give_up_unstarted(state.found, task, ask)
+        return state
 
 
 def along(direction: Tensor, task: Task) -> State:
     """A search that starts from the signs of `direction`."""
     signs = torch.where(direction.flatten(1) < 0, -1.0, 1.0)
-    radius, zero = torch.full_like(signs[:, 0], _WHOLE_RANGE), torch.zeros_like(task.passes)
+    radius, zero = torch.full_like(signs[:, 0], WHOLE_RANGE), torch.zeros_like(task.passes)
     dither = task.draws.at("dither").uniform(signs.shape[1])
     return State(signs, radius, radius, zero + 1, zero, dither)
 
@@ -83,13 +86,26 @@ def advanced(state: State, task: Task, ask: Ask, proposal: Tensor) -> State:
 
 def tried(state: State, signs: Tensor, radius: Tensor, mask: Tensor, task: Task, ask: Ask) -> State:
     """Query a point on a ray. A new ray that is adversarial there starts a bisection."""
-    levels = (radius[:, None] + state.dither).floor()
-    reply = ask(task.clean + (signs * levels / 255).view_as(task.clean), where=mask)
-    crossed = reply.answered & task.goal.met(reply.label)
-    low = torch.where(state.bisecting & reply.answered & ~crossed, radius, state.low)
+    answered, crossed = ask_along(signs, radius, state.dither, mask, task, ask)
+    low = torch.where(state.bisecting & answered & ~crossed, radius, state.low)
     return replace(
         state,
         signs=where(crossed, signs, state.signs),
         radius=torch.where(crossed, radius, state.radius),
         low=torch.where(crossed & ~state.bisecting, 0, low),
     )
+
+
+def ask_along(
+    signs: Tensor, radius: Tensor, dither: Tensor, mask: Tensor, task: Task, ask: Ask
+) -> tuple[Tensor, Tensor]:
+    """Which rows were answered `radius` grey levels along their rays, and which met the goal."""
+    delta = (radius[:, None] + dither).floor_().mul_(signs).view_as(task.clean)
+    reply = ask(torch.add(task.clean, delta, alpha=1 / 255), where=mask)
+    return reply.answered, reply.answered & task.goal.met(reply.label)
+
+
+def give_up_unstarted(found: Tensor, task: Task, ask: Ask) -> None:
+    """A targeted search that has spent its budget without a first ray has measured nothing."""
+    if task.goal.targeted:
+        ask.fail(~found & ~ask.live, "no ray reached the target class: use auto or hopskipjump")

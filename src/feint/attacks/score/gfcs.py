@@ -1,6 +1,5 @@
 """GFCS: gradient first, coimage second."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from feint.attacks.base import Amount, Needs, QueryAttack, Task
 from feint.attacks.score.greedy import Best
+from feint.attacks.score.priors import margin_weights, only, weighted_gradient
 from feint.core.reply import Ask
 from feint.core.rows import Rows, where
 from feint.models.surrogate import Surrogate
@@ -47,8 +47,7 @@ class GFCS(QueryAttack[State]):
         by_gradient = state.failures < count
         next_in_order = state.order.gather(1, state.failures[:, None] % count)[:, 0]
         chosen = torch.where(by_gradient, next_in_order, draws.at("surrogate").integers(count))
-        # Sharpened scores make the victim's runner-up the only rival.
-        margin = goal.contrast(best.scores * 1e4)
+        margin = margin_weights(goal, best.scores)
         coimage = draws.at("weights").signed(best.scores.shape[1])
 
         def objective(surrogate: Surrogate, pixels: Tensor, rows: Tensor) -> Tensor:
@@ -56,11 +55,7 @@ class GFCS(QueryAttack[State]):
             gain = -goal[rows].log_odds(logits) if goal.targeted else (logits * margin[rows]).sum(1)
             return torch.where(by_gradient[rows], gain, (logits * coimage[rows]).sum(1))
 
-        gradient = torch.zeros_like(best.x)
-        for index, surrogate in enumerate(task.surrogates):
-            gradient += task.gradient(
-                functools.partial(objective, surrogate), best.x, chosen == index
-            )
+        gradient = weighted_gradient(objective, only(chosen, task), best.x, task)
         size = max(self.step_size * task.threat.per_value(best.x), 1 / 255)
         move = size * task.threat.steepest(gradient)
 
