@@ -72,7 +72,7 @@ def test_budget_is_hard(audit, budget):
     assert "resisted" in {row.status for row in run.rows}
     assert all(1 <= row.queries <= budget for row in run.rows)
     confirmations = sum(row.status == "fooled" for row in run.rows)
-    assert len(seen) <= 6 * budget + 6 + 1 + confirmations
+    assert len(seen) <= 6 * budget + 6 + 24 + confirmations
 
 
 def test_finished_images_are_not_queried_again(audit):

@@ -8,6 +8,7 @@ from feint.attacks import plugins
 from feint.attacks.base import Attack
 from feint.core.console import note
 from feint.core.errors import Refusal, validated
+from feint.core.settings import split_settings
 
 _PLACES = {
     "auto": "auto:Auto",
@@ -30,7 +31,6 @@ _PLACES = {
     "pgd": "transfer.classic:PGD",
     "mi-fgsm": "transfer.loop:MIFGSM",
     "ni-fgsm": "transfer.classic:NIFGSM",
-    "vmi-fgsm": "transfer.vmi:VMIFGSM",
     "dim": "transfer.classic:DIM",
     "tim": "transfer.classic:TIM",
     "sim": "transfer.admix:SIM",
@@ -54,19 +54,6 @@ def attack_types() -> dict[str, type[Attack]]:
         except Refusal as refusal:
             note(f"{name} is left out: {refusal}")
     return types
-
-
-def split_settings(text: str) -> tuple[str, dict[str, str]]:
-    """The parts of `NAME[:key=value,...]`."""
-    name, _, rest = text.partition(":")
-    settings = {}
-    # A comma ends a value only where another key follows, since paths may hold commas.
-    for pair in re.split(r",\s*(?=[\w-]+=)", rest) if rest else ():
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise Refusal(f"'{text}': write settings as {name}:key=value,key=value")
-        settings[key.strip().replace("-", "_")] = value
-    return name, settings
 
 
 def parse(text: str) -> Attack:

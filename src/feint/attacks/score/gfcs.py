@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.base import Amount, Needs, QueryAttack, Task
+from feint.attacks.base import Needs, QueryAttack, Task
 from feint.attacks.score.greedy import Best
 from feint.attacks.score.priors import margin_weights, only, weighted_gradient
 from feint.core.reply import Ask
 from feint.core.rows import Rows, where
+from feint.core.settings import Amount
 from feint.models.surrogate import Surrogate
 
 

@@ -7,10 +7,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.attacks.base import Amount, Attack, Needs, QueryAttack, Setting, Task
+from feint.attacks.base import Attack, Needs, QueryAttack, Setting, Task
 from feint.attacks.outside import Foothold, find_foothold, within
 from feint.core.reply import Ask, Reply
 from feint.core.rows import Rows, per_row, unit, where
+from feint.core.settings import Amount
 
 _PLATEAU = 5
 _TRIALS = 6

@@ -6,10 +6,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.attacks.base import Amount, Needs, QueryAttack, Task
+from feint.attacks.base import Needs, QueryAttack, Task
 from feint.attacks.score.priors import weighted_gradient
 from feint.core.reply import Ask
 from feint.core.rows import Rows, length, per_row, unit, where
+from feint.core.settings import Amount
 from feint.models.surrogate import Surrogate
 
 _NORM_PROBES = 10

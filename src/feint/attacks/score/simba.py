@@ -10,9 +10,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from feint.attacks.base import Amount, Needs, QueryAttack, Task
+from feint.attacks.base import Needs, QueryAttack, Task
 from feint.core.reply import Ask
 from feint.core.rows import Rows, is_large, per_row
+from feint.core.settings import Amount
 
 
 @dataclass

@@ -10,11 +10,12 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from feint.attacks.base import Amount, Needs, QueryAttack, Task
+from feint.attacks.base import Needs, QueryAttack, Task
 from feint.attacks.score.priors import margin_weights, only, weighted_gradient
 from feint.core.draws import Draws
 from feint.core.reply import Ask
 from feint.core.rows import Rows, length, per_row, unit
+from feint.core.settings import Amount
 from feint.models.surrogate import Surrogate
 
 
