@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,10 @@ from torch import Tensor
 from feint.audit.run import MANIFEST, RESULTS, SUMMARY, Run, read_manifest, read_rows
 from feint.audit.summary import Row
 from feint.core.errors import Refusal, describe
-from feint.core.files import differences, fingerprint, scratch_path, write_whole
+from feint.core.files import differences, file_name, scratch_path, write_whole
 from feint.data.images import to_png
 
 _LOCK = ".feint-lock"
-
-
-def _file_name(*parts: str | None) -> str:
-    """Readable, safe on any file system, and distinct for distinct parts."""
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", parts[0] or "")[-48:].strip("-")
-    return f"{readable}_{fingerprint(parts)[:12]}"
 
 
 class Store:
@@ -36,10 +29,10 @@ class Store:
     def add(self, row: Row, clean: Tensor | None = None, adversarial: Tensor | None = None) -> None:
         """The images are in place before the line that names them is written."""
         if clean is not None and adversarial is not None:
-            place = f"images/{_file_name(row.image)}"
+            place = f"images/{file_name(row.image)}"
             files = {
                 "clean_file": f"{place}/clean.png",
-                "adversarial_file": f"{place}/{_file_name(*row.key[1:])}.png",
+                "adversarial_file": f"{place}/{file_name(*row.key[1:])}.png",
             }
             for name, pixels in zip(files.values(), (clean, adversarial), strict=True):
                 write_whole(self.folder / name, to_png(pixels))

@@ -1,6 +1,7 @@
 """Files that survive a kill, and the fingerprints that say whether work may resume."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,21 @@ def fingerprint(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:24]
 
 
+def file_name(*parts: object) -> str:
+    """Readable, safe on any file system, and distinct for distinct parts."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", str(parts[0] or ""))[-48:].strip("-")
+    return f"{readable}_{fingerprint(parts)[:12]}"
+
+
 def differences(stored: Any, wanted: Any, place: str = "") -> list[str]:
-    """Where two JSON records disagree. A `source` is only where a thing was found, and may move."""
+    """Where two JSON records disagree. `source` and `given` say only how to find a thing again."""
     if isinstance(stored, list) and isinstance(wanted, list) and len(stored) == len(wanted):
         stored, wanted = dict(enumerate(stored)), dict(enumerate(wanted))
     if isinstance(stored, dict) and isinstance(wanted, dict):
         return [
             difference
             for key in stored | wanted
-            if key != "source"
+            if key not in ("source", "given")
             for difference in differences(stored.get(key), wanted.get(key), f"{place}.{key}")
         ]
     if stored == wanted:

@@ -76,7 +76,8 @@ class Surrogate:
         return read_taps(self.taps[layers], lambda: self._forward(pixels))
 
     def _forward(self, pixels: Tensor) -> Tensor:
-        inputs = self.model.preprocess(pixels).clone(memory_format=self._layout)
+        inputs = self.model.preprocess(pixels)
+        inputs = inputs.clone(memory_format=self._layout if inputs.dim() == 4 else None)
         with autocast(pixels.device, self._half), evaluating(self._borrowed):
             output = self.function(inputs)
         scores = getattr(output, "logits", output).float()

@@ -1,7 +1,7 @@
 """The momentum loop, of which every transfer attack is a setting or a choice of copies."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -58,6 +58,10 @@ class MIFGSM(TransferAttack):
         """The step as a share of the radius."""
         return 1 / self.steps
 
+    def estimator(self, task: Task) -> Callable[[Tensor, int], Tensor]:
+        """The gradient at step t. A method that remembers earlier steps does so in this closure."""
+        return lambda z, t: self.gradient(z, task, task.draws.at(t))
+
     def craft(self, task: Task) -> Tensor:
         parts = spans(len(task.clean), task.setting.batch_size)
         return torch.cat([self._iterate(task[span]) for span in parts])
@@ -73,10 +77,10 @@ class MIFGSM(TransferAttack):
         if self.random_start:
             noise = task.draws.at("start").signed(*z.shape[1:])
             z = threat.clip(z + threat.per_value(z) * noise, task.clean)
-        velocity = torch.zeros_like(z)
+        velocity, estimate = torch.zeros_like(z), self.estimator(task)
         for t in range(self.steps):
             ahead = z + size * self.momentum * velocity if self.nesterov else z
-            gradient = smoothed(self.gradient(ahead, task, task.draws.at(t)), self.kernel)
+            gradient = smoothed(estimate(ahead, t), self.kernel)
             scale = gradient.abs().flatten(1).mean(1).clamp(min=1e-30)
             velocity = self.momentum * velocity + gradient / per_row(scale, gradient)
             z = threat.clip(z + size * threat.steepest(velocity), task.clean)
