@@ -32,7 +32,7 @@ class BASES(QueryAttack[State]):
     """
 
     steps: PositiveInt = 10
-    eta: PositiveFloat = 0.005
+    eta: PositiveFloat = 0.1
 
     @property
     def needs(self) -> Needs:

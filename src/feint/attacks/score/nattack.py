@@ -32,7 +32,7 @@ class NAttack(QueryAttack[State]):
     sample's margin has its own rival, and targeted runs, which it lacks, use the target's log-odds.
     """
 
-    population: int = Field(default=20, ge=2)
+    population: int = Field(default=10, ge=2)
     sigma: PositiveFloat = 0.1
     eta: PositiveFloat = 0.02
     side: PositiveInt = 32

@@ -20,7 +20,7 @@ _TRIALS = 6
 class Estimator(Attack):
     """The settings and the gradient estimate that both forms of NES have."""
 
-    pairs: PositiveInt = 10
+    pairs: PositiveInt = 5
     probe_levels: float = Field(default=2.0, ge=0.5)
     step_size: Amount = 0.25
     momentum: float = Field(default=0.9, ge=0, lt=1)

@@ -40,9 +40,9 @@ class PRGF(QueryAttack[State]):
     The optional low-resolution prior is left out.
     """
 
-    probes: PositiveInt = 50
+    probes: PositiveInt = 15
     probe_levels: float = Field(default=1.0, ge=0.5)
-    step_size: Amount = 0.125
+    step_size: Amount = 0.3
 
     @property
     def needs(self) -> Needs:

@@ -41,7 +41,7 @@ class Subspace(QueryAttack[State]):
     published ones would mostly round away.
     """
 
-    step_size: Amount = 0.125
+    step_size: Amount = 0.25
     probe_levels: float = Field(default=1.0, ge=0.5)
     exploration: PositiveFloat = 0.1
     dropout: float = Field(default=0.5, ge=0, lt=1)
