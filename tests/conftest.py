@@ -17,22 +17,29 @@ def fresh(tmp_path):
     return lambda: tmp_path / f"run{next(numbers)}"
 
 
+RECIPES = {
+    "difattack": "width=2,learning_rate=0.02",
+    "cg-attack": "width=4,depth=1,learning_rate=0.02",
+    "nrp": "width=8,blocks=1,attack_steps=2,learning_rate=0.003",
+}
+
+
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
-    """Briefly trained DifAttack weights for a number of channels."""
+    """Briefly trained weights for a number of channels."""
 
     @functools.cache
-    def trained(channels=3):
+    def trained(channels, kind):
         out, shape = tmp_path_factory.mktemp("weights") / "a,b.safetensors", (channels, *SHAPE[1:])
         feint.train(
-            "difattack:width=2,learning_rate=0.02",
+            f"{kind}:{RECIPES[kind]}",
             pictures(32, shape, seed=5),
             surrogate=Likeness(shape),
             eps="16/255",
-            epochs=2,
+            epochs=2 if kind == "difattack" else 8,
             batch_size=8,
             out=out,
         )
         return out
 
-    return trained
+    return lambda channels=3, kind="difattack": trained(channels, kind)

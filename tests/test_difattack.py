@@ -12,9 +12,9 @@ from feint.attacks.score.difattack import search_gradient
 from feint.core.draws import Draws
 from feint.networks.autoencoder import Architecture, Autoencoder, DecoupleFusion, FoldedAutoencoder
 from feint.networks.weights import load_autoencoder, read_record
-from feint.training.difattack import Trainer
-from feint.training.losses import decodings, total_loss
-from feint.training.recipe import recipe_from
+from feint.training.difattack.losses import decodings, total_loss
+from feint.training.difattack.recipe import recipe_from
+from feint.training.loop import Trainer
 
 
 def decode(network, adversarial, visual):

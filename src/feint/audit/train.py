@@ -13,7 +13,6 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from feint.attacks.registry import split_settings
 from feint.audit.options import Inputs, choose_device, load_all, own_torch_state
 from feint.audit.plan import Pictures
 from feint.core.draws import key_of
@@ -23,8 +22,8 @@ from feint.core.rows import is_large
 from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
 from feint.networks.weights import read_record
-from feint.training.difattack import Trainer
-from feint.training.recipe import recipe_from
+from feint.training.loop import Course
+from feint.training.registry import parse
 
 
 class TrainingOptions(Inputs):
@@ -34,20 +33,14 @@ class TrainingOptions(Inputs):
 
 @own_torch_state()
 def train(what: str, images: Any, *, out: str | Path, **options: Any) -> dict[str, Any]:
-    """Train DifAttack's autoencoder on each `surrogate`, and return the weights file's record.
+    """Train a network on each `surrogate`, and return the weights file's record.
 
-    `what` is "difattack", or "difattack:key=value,..." for another recipe. Training ends after
-    `minutes` or `epochs`, whichever comes first, and by default after five minutes. The same call
-    resumes it. Labels are not used.
+    `what` is "difattack", "cg-attack" or "nrp", with ":key=value,..." for another recipe. Training
+    ends after `minutes` or `epochs`, whichever comes first, and by default after five minutes. The
+    same call resumes it. Labels are not used.
     """
-    name, changes = split_settings(what)
-    if name != "difattack":
-        raise Refusal(f"cannot train '{name}': the choice is difattack")
-    given, recipe, out = (
-        validated(TrainingOptions, options, "train"),
-        recipe_from(changes),
-        Path(out),
-    )
+    name, kind, recipe = parse(what)
+    given, out = validated(TrainingOptions, options, "train"), Path(out)
     threat, device = Threat.parse(given.eps, given.norm), choose_device(given.device)
     if not given.surrogate or not threat.eps:
         raise Refusal("training needs at least one --surrogate, and an eps above 0")
@@ -67,16 +60,15 @@ def train(what: str, images: Any, *, out: str | Path, **options: Any) -> dict[st
         "images": chosen.record(),
         "surrogates": [model.record() for model in models],
     }
-    if out.exists() and _finished(out, json.loads(json.dumps(settings))):
+    if out.exists() and _finished(out, name, json.loads(json.dumps(settings))):
         return read_record(out)
 
     surrogates = [Surrogate(model, pictures.shape, device) for model in models]
-    trainer = Trainer(
-        _batches(pictures, batch, given.seed, device), surrogates, threat, recipe, given.seed
-    )
+    batches = _batches(pictures, batch, given.seed, device)
+    trainer = kind(Course(batches, surrogates, threat, given.seed), recipe)
     if out.exists():
         trainer.resume(out)
-    steps = (given.epochs or math.inf) * len(chosen.items) / batch * recipe.reuse
+    steps = (given.epochs or math.inf) * len(chosen.items) / batch * recipe.steps_a_batch
     try:
         trainer.run(out, settings, steps, 60 * (minutes or math.inf))
     except OSError as error:
@@ -84,11 +76,13 @@ def train(what: str, images: Any, *, out: str | Path, **options: Any) -> dict[st
     return read_record(out)
 
 
-def _finished(out: Path, settings: dict[str, Any]) -> bool:
+def _finished(out: Path, name: str, settings: dict[str, Any]) -> bool:
     try:
         record = read_record(out)
     except Refusal as refusal:
         raise Refusal(f"{refusal}. It will not be overwritten: choose another --out") from None
+    if record["kind"] != name:
+        raise Refusal(f"'{out}' holds weights for {record['kind']}: choose another --out")
     if changed := differences(record["settings"], settings):
         raise Refusal(
             f"'{out}' holds another training ({'; '.join(changed)}): choose another --out"

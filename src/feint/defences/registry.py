@@ -4,6 +4,8 @@ from feint.attacks.registry import split_settings
 from feint.core.errors import Refusal, validated
 from feint.defences.aaa import AAA
 from feint.defences.base import Defence
+from feint.defences.diffpure import DiffPure
+from feint.defences.nrp import NRP
 from feint.defences.transforms import JPEG, BitDepth, Noise, ResizePad
 
 
@@ -14,6 +16,8 @@ def defence_types() -> dict[str, type[Defence]]:
         "resize-pad": ResizePad,
         "noise": Noise,
         "aaa": AAA,
+        "nrp": NRP,
+        "diffpure": DiffPure,
     }
 
 

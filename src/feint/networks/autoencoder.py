@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from feint.networks.base import Network
+
 Features = Sequence[Tensor]
 """One map for each encoder level that has a decouple-fusion block, finest first."""
 
@@ -72,8 +74,11 @@ def _stage(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
     return nn.Sequential(convolution, nn.BatchNorm2d(convolution.out_channels), nn.ReLU(True))
 
 
-class Autoencoder(nn.Module):
+class Autoencoder(Network):
     """Six stride-2 levels, a block at five of them, and a decoder with skip connections."""
+
+    kind = "difattack"
+    architecture: Architecture
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()

@@ -3,17 +3,21 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from feint.core.errors import Refusal, describe
 from feint.core.files import write_whole
 from feint.networks.autoencoder import Architecture, Autoencoder
+from feint.networks.base import Network
 
 FORMAT = 1
+
+N = TypeVar("N", bound=Network)
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
@@ -23,7 +27,7 @@ def save(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """The architecture, recipe, surrogates and data of a weights file."""
+    """The kind, architecture, recipe, surrogates and data of a weights file."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             record: dict[str, Any] = json.loads((file.metadata() or {})["feint"])
@@ -31,14 +35,36 @@ def read_record(path: Path) -> dict[str, Any]:
         raise Refusal(f"'{path}' is not a file from `feint train` ({describe(error)})") from error
     if record["format"] > FORMAT:
         raise Refusal(f"'{path}' was written by a newer feint: upgrade to read it")
-    return record
+    return {"kind": "difattack"} | record
+
+
+def is_trained_here(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "feint" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def load(path: Path, kind: type[N], architecture: type[BaseModel]) -> N:
+    """A finished network from `feint train`."""
+    record = read_record(path)
+    if record["kind"] != kind.kind:
+        raise Refusal(
+            f"'{path}' holds weights for {record['kind']}: run `feint train {kind.kind}` instead"
+        )
+    if not record["finished"]:
+        raise Refusal(f"'{path}' is half trained: run its `feint train` command again to finish")
+    return rebuilt(kind, architecture(**record["architecture"]), safetensors.torch.load_file(path))
+
+
+def rebuilt(kind: type[N], architecture: BaseModel, state: Mapping[str, Tensor]) -> N:
+    """A network around stored tensors, made without drawing from the global generator."""
+    with torch.device("meta"):
+        network = kind(architecture)
+    network.load_state_dict(state, assign=True)
+    return network.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def load_autoencoder(path: Path) -> Autoencoder:
-    record = read_record(path)
-    if not record["finished"]:
-        raise Refusal(f"'{path}' is half trained: run its `feint train` command again to finish")
-    with torch.device("meta"):
-        network = Autoencoder(Architecture(**record["architecture"]))
-    network.load_state_dict(safetensors.torch.load_file(path), assign=True)
-    return network.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return load(path, Autoencoder, Architecture)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from feint.core.goal import Goal
 from feint.networks.autoencoder import Autoencoder
-from feint.training.recipe import Recipe
+from feint.training.difattack.recipe import Recipe
 
 Judge = tuple[Callable[[Tensor], Tensor], Tensor]
 """A surrogate, and the [N] classes that it gives the clean images."""

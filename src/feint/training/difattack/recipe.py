@@ -2,15 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from feint.core.errors import Refusal, validated
+from feint.training.loop import BaseRecipe
 
 
-class Recipe(BaseModel):
+class Recipe(BaseRecipe):
     """The defaults are the `fast` preset."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     width: PositiveInt = 16
     """Channels of the first level. Each level doubles them."""
@@ -31,11 +30,10 @@ class Recipe(BaseModel):
     """Squash the swapped images into the ball before the surrogates judge them."""
     all_surrogates: bool = False
     """Judge each batch on every surrogate, rather than on one in turn."""
-    learning_rate: PositiveFloat = 1e-3
-    anneal: bool = True
-    """Lower the learning rate to zero over the last third."""
-    batch: tuple[PositiveInt, PositiveInt] = (32, 4)
-    """For images of up to 64 px, and for larger ones."""
+
+    @property
+    def steps_a_batch(self) -> int:
+        return self.reuse
 
 
 _RELEASE: dict[str, Any] = {

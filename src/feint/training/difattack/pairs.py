@@ -14,7 +14,7 @@ from feint.core.goal import Goal
 from feint.core.rows import Rows, batch_for
 from feint.core.threat import Threat, to_levels
 from feint.models.surrogate import Surrogate
-from feint.training.recipe import Recipe
+from feint.training.difattack.recipe import Recipe
 
 _KEPT_BYTES = 128_000_000
 
