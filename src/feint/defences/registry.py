@@ -1,7 +1,7 @@
 """Defences by name."""
 
-from feint.attacks.registry import split_settings
 from feint.core.errors import Refusal, validated
+from feint.core.settings import split_settings
 from feint.defences.aaa import AAA
 from feint.defences.base import Defence
 from feint.defences.diffpure import DiffPure

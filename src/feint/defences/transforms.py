@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from feint.attacks.base import Amount
+from feint.core.settings import Amount
 from feint.core.threat import to_levels
 from feint.defences.base import Defence, need_channels, noise_like
 

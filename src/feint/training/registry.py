@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from feint.attacks.registry import split_settings
 from feint.core.errors import Refusal, validated
+from feint.core.settings import split_settings
 from feint.training import cgattack, nrp
 from feint.training.difattack.recipe import recipe_from
 from feint.training.difattack.trainer import AutoencoderTrainer
