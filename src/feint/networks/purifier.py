@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.models.precision import autocast
 from feint.networks.base import Network
 
 
@@ -113,6 +112,6 @@ class Purifier(Network):
         """With `half` the trunk multiplies in bfloat16, and the image stays in float32."""
         first, trunk, last = self.children()
         h = first(images.contiguous(memory_format=torch.channels_last))
-        with autocast(images.device, half):
+        with torch.autocast(images.device.type, torch.bfloat16, half):
             h = trunk(F.leaky_relu(h, 0.1) if self.architecture.network == "small" else h)
         return last(h)
