@@ -3,16 +3,22 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.core.classes import Classes
+from feint.core.classes import Classes, class_list
+from feint.core.errors import Refusal, validated
 from feint.core.files import fingerprint
+from feint.models.functions import OnArrays
+from feint.models.preprocessing import ChannelOrder, Layout, Outputs, Preprocessing
+
+_LUMA = (0.299, 0.587, 0.114)
+"""The weights with which Pillow turns colour into grey."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +36,39 @@ class Model:
     """(height, width) that the function takes. Other sizes are resized to it."""
     channels: int | None = None
     mean: Sequence[float] | None = None
+    """In the function's own range and channel order, as is `std`."""
     std: Sequence[float] | None = None
     source: str | None = field(default=None, repr=False)
     """The text from which `load` gets this model again in another process."""
     code: bytes = field(default=b"", repr=False)
     """The file that defines the model, whose preprocessing shows nowhere else."""
-    outputs: Literal["logits", "probabilities", "tags"] | None = None
+    outputs: Outputs | None = None
     """What the scores are; by default their values tell. Tags are independent, from 0 to 1."""
     identity: str | None = field(default=None, repr=False)
     """Stands for the function's contents in the fingerprint, where they cannot be looked into."""
+    range: Sequence[float] | None = None
+    """The values of black and white before `mean` and `std` apply, if not 0 and 1."""
+    layout: Layout | None = None
+    """How the function's input is laid out, if not [N, C, H, W]. "flat" is NHWC in rows."""
+    channel_order: ChannelOrder | None = None
+    numpy: bool | None = None
+    """Whether the function takes NumPy arrays. By default it gets them if it rejects tensors."""
+    given: Mapping[str, Any] | None = field(default=None, repr=False)
+    """The options with which `source` gives this model again."""
+
+    def __post_init__(self) -> None:
+        fields = {name: getattr(self, name) for name in Preprocessing.model_fields}
+        checked = validated(Preprocessing, fields, self.name or "the model")
+        for name, value in (checked.given() | {"classes": class_list(self.classes)}).items():
+            object.__setattr__(self, name, value)
+        high, mean = self.range[1] if self.range else 1, max(self.mean or [0])
+        if mean > 2 * high:
+            raise Refusal(f"a mean of {mean:g} is for pixels from 0 to 255: add --range 0,255")
+        if high >= 255 and 0 < mean < 1 and max(self.std or [1]) < 1:
+            raise Refusal(
+                f"a mean of {mean:g} is for pixels from 0 to 1: leave out --range, which is what "
+                "the model takes before normalising, not what the files hold"
+            )
 
     @property
     def names(self) -> Classes | None:
@@ -52,11 +82,22 @@ class Model:
             pixels = F.interpolate(pixels, tuple(self.size), mode="bilinear", antialias=True)
         if self.channels == 3 and pixels.shape[1] == 1:
             pixels = pixels.expand(-1, 3, -1, -1)
+        if self.channels == 1 and pixels.shape[1] == 3:
+            pixels = (pixels * pixels.new_tensor(_LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
+        if self.channel_order == "bgr":
+            pixels = pixels.flip(1)
+        if self.range is not None:
+            pixels = pixels * (self.range[1] - self.range[0]) + self.range[0]
         if self.mean is not None:
             pixels = pixels - pixels.new_tensor(self.mean).view(-1, 1, 1)
         if self.std is not None:
             pixels = pixels / pixels.new_tensor(self.std).view(-1, 1, 1)
-        return pixels
+        if self.layout in (None, "nchw"):
+            return pixels
+        pixels = pixels.permute(0, 2, 3, 1).contiguous()
+        if self.layout == "nhw":
+            return pixels.squeeze(3)
+        return pixels.flatten(1) if self.layout == "flat" else pixels
 
     def modules(self) -> list[nn.Module]:
         """Every sub-module of the model, or of the modules that a function refers to."""
@@ -80,9 +121,10 @@ class Model:
             "fingerprint": fingerprint([self.code, *contents]),
             "classes": self.names and fingerprint(self.names.names),
             "preprocessing": {
-                key: getattr(self, key) for key in ("size", "channels", "mean", "std")
+                key: getattr(self, key) for key in Preprocessing.model_fields if key != "outputs"
             },
             "outputs": self.outputs,
+            "given": self.given,
         }
 
 
@@ -109,6 +151,8 @@ def are_probabilities(scores: Tensor) -> Tensor:
 
 def _parts(function: Any, depth: int = 4) -> list[Any]:
     """A callable, and the objects that it can be seen to use, also through other callables."""
+    if isinstance(function, OnArrays):
+        function = function.function
     if inspect.ismethod(function):
         function = function.__self__
     elif not callable(function) or isinstance(function, type):
