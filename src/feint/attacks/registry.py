@@ -31,6 +31,7 @@ _PLACES = {
     "pgd": "transfer.classic:PGD",
     "mi-fgsm": "transfer.loop:MIFGSM",
     "ni-fgsm": "transfer.classic:NIFGSM",
+    "vmi-fgsm": "transfer.vmi:VMIFGSM",
     "dim": "transfer.classic:DIM",
     "tim": "transfer.classic:TIM",
     "sim": "transfer.admix:SIM",
