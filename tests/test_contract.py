@@ -27,8 +27,8 @@ def audit(name, weights, fresh):
 
     def run(shape=SHAPE, classes=4, model=None, images=None, **options):
         model, text = model or Whole(shape, classes), name
-        if name.startswith("difattack"):
-            text += f"{',' if ':' in name else ':'}weights={weights(shape[0])}"
+        if (kind := name.partition(":")[0]) in ("difattack", "cg-attack"):
+            text += f"{',' if ':' in name else ':'}weights={weights(shape[0], kind)}"
         victim = Observer(model)
         if name == "guided:label-only":
             victim, text = Observer(lambda x: model(x).argmax(1)), "guided"

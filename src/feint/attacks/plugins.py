@@ -1,6 +1,5 @@
 """Attacks that users write: loading them, and noticing when their code has changed."""
 
-import importlib
 import inspect
 from collections.abc import Iterator
 from importlib.metadata import entry_points
@@ -11,7 +10,7 @@ from typing import Any
 from feint.attacks.base import Attack, QueryAttack, TransferAttack
 from feint.core.errors import Refusal, describe
 from feint.core.files import fingerprint
-from feint.models.loading import _run_file
+from feint.models.loading import python_namespace
 
 
 def installed() -> dict[str, str]:
@@ -25,11 +24,7 @@ def load_class(text: str) -> type[Attack]:
     """From `FILE.py:Class` or `module:Class`."""
     place, _, name = text.rpartition(":")
     try:
-        namespace = vars(
-            _run_file(Path(place).resolve())
-            if place.endswith(".py")
-            else importlib.import_module(place)
-        )
+        namespace = python_namespace(place)
     except Refusal:
         raise
     except Exception as error:

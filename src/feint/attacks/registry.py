@@ -14,6 +14,7 @@ _PLACES = {
     "auto": "auto:Auto",
     "guided": "guided.search:Guided",
     "difattack": "score.difattack:DifAttack",
+    "cg-attack": "score.cgattack:CGAttack",
     "square": "score.square:Square",
     "nes": "score.nes:NES",
     "signhunter": "score.signhunter:SignHunter",
