@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from feint.audit.run import Run as Run
     from feint.audit.train import train as train
     from feint.audit.verify import verify as verify
+    from feint.audit.victim_options import load as load
+    from feint.core.errors import Halt as Halt
     from feint.core.errors import Refusal as Refusal
     from feint.models.model import Model as Model
 
@@ -22,11 +24,24 @@ _HOMES = {
     "demo": "audit.demo",
     "train": "audit.train",
     "verify": "audit.verify",
+    "load": "audit.victim_options",
     "Run": "audit.run",
+    "Halt": "core.errors",
     "Refusal": "core.errors",
     "Model": "models.model",
 }
-__all__ = ["Model", "Refusal", "Run", "attack", "demo", "train", "transfer", "verify"]
+__all__ = [
+    "Halt",
+    "Model",
+    "Refusal",
+    "Run",
+    "attack",
+    "demo",
+    "load",
+    "train",
+    "transfer",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

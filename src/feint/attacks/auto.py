@@ -23,6 +23,10 @@ class Auto(Attack):
     def explain(self, setting: Setting) -> str:
         if setting.transfer:
             method = "warp, since a transfer run does not search"
+        elif setting.feedback != "label" and setting.scores != "true":
+            method = (
+                f"guided by scores and by labels in turn, since the scores are {setting.scores}"
+            )
         elif setting.feedback != "label":
             given = "all its scores" if setting.feedback == "scores" else "its top scores"
             method = f"guided, since the model returns {given}"
@@ -30,6 +34,8 @@ class Auto(Attack):
             method = "guided from the transferred example, since the model returns only labels"
         else:
             method = "a boundary search, since the model returns only labels"
+        if setting.random and not setting.transfer:
+            method += "; with larger steps, since it answers at random"
         held = ", ".join(f"{one.name} ({_classes(one)})" for one in setting.surrogates)
         return f"{method}. Surrogates: {held or 'none'}."
 

@@ -46,6 +46,11 @@ class Setting:
     targeted: bool = False
     transfer: bool = False
     """Whether the run may only try finished examples."""
+    random: bool = False
+    """Whether one image can get different answers."""
+    scores: Literal["true", "rounded", "distorted"] = "true"
+    front: Callable[[Tensor], Tensor] = field(default=lambda pixels: pixels)
+    """The victim's known preprocessing, through which `Task.gradient` differentiates."""
 
     def scaled(self, passes: int) -> int:
         """A default amount of surrogate work, at this run's effort."""
@@ -91,7 +96,8 @@ class Task(Rows):
         result, chosen = torch.zeros_like(at), where.nonzero()[:, 0]
         for span in spans(len(chosen), self.setting.batch_size):
             pixels = at[chosen[span]].requires_grad_()
-            (gradient,) = torch.autograd.grad(objective(pixels, chosen[span]).sum(), pixels)
+            gain = objective(self.setting.front(pixels), chosen[span]).sum()
+            (gradient,) = torch.autograd.grad(gain, pixels)
             result[chosen[span]] = gradient.nan_to_num(0, 0, 0)
         self.passes += where
         return result

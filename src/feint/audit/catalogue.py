@@ -2,10 +2,12 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from feint.attacks.base import QueryAttack, TransferAttack
 from feint.attacks.registry import attack_types
+from feint.defences.base import Defence
+from feint.defences.registry import defence_types
 
 
 @dataclass(frozen=True)
@@ -17,18 +19,16 @@ class Entry:
     """Each setting's default. None means that it is chosen to suit the run."""
 
 
-def list() -> tuple[Entry, ...]:
-    """Every attack, with its settings."""
+def list(what: Literal["attacks", "defences"] = "attacks") -> tuple[Entry, ...]:
+    """Every attack or every defence, with its settings."""
+    types = defence_types() if what == "defences" else attack_types()
+    kinds = {TransferAttack: "transfer", QueryAttack: "query", Defence: "defence", object: "either"}
     return tuple(
         Entry(
             name,
-            "transfer"
-            if issubclass(kind, TransferAttack)
-            else "query"
-            if issubclass(kind, QueryAttack)
-            else "either",
+            next(word for base, word in kinds.items() if issubclass(kind, base)),
             inspect.getdoc(kind) or "",
             {key: field.default for key, field in kind.model_fields.items()},
         )
-        for name, kind in attack_types().items()
+        for name, kind in types.items()
     )

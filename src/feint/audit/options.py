@@ -1,11 +1,10 @@
 """The keyword arguments of the public functions, which are also the commands' options."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import (
@@ -18,22 +17,19 @@ from pydantic import (
     field_validator,
 )
 
+from feint.audit.victim_options import VictimOptions
 from feint.core.errors import Refusal, describe
 from feint.data.images import ImageSet, Size
 from feint.data.reading import read_images
 from feint.data.tables import Columns
 from feint.models.loading import load
 from feint.models.model import Model, ModelLike
+from feint.models.preprocessing import Sides
 
 
 def listed(value: Any) -> list[Any]:
     """One thing or several as a list."""
     return [] if value is None else [*value] if isinstance(value, list | tuple) else [value]
-
-
-def _size(value: Any) -> Any:
-    sides = re.split("[x×]", value.lower()) if isinstance(value, str) else listed(value)
-    return sides * 2 if len(sides) == 1 else sides or None
 
 
 class Inputs(BaseModel):
@@ -49,7 +45,7 @@ class Inputs(BaseModel):
     seed: int = 0
     batch_size: PositiveInt | None = None
     device: Any = None
-    size: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = None
+    size: Sides = None
     channels: int | None = None
     file_column: str | None = None
     label_column: str | None = None
@@ -75,13 +71,20 @@ class Inputs(BaseModel):
         return size, channels or images.channels()
 
 
-class Options(Inputs):
-    attack: Annotated[list[str], BeforeValidator(listed)] = ["auto"]
+class Options(Inputs, VictimOptions):
+    eps: Any = None
+    attack: Annotated[list[Any], BeforeValidator(listed)] = ["auto"]
     queries: PositiveInt = 10_000
     target: Any = None
-    classes: Any = None
+    remove_top: PositiveInt | None = None
     effort: PositiveFloat = 1.0
     surrogate_data: Any = None
+    defence: Annotated[list[str], BeforeValidator(listed)] = []
+    defence_mode: Literal["through", "afterwards"] = "through"
+    any_accuracy: bool = False
+    max_total_queries: PositiveInt | None = None
+    workers: PositiveInt | None = None
+    ray: str | None = None
 
 
 def choose_device(asked: Any) -> torch.device:
@@ -94,25 +97,17 @@ def choose_device(asked: Any) -> torch.device:
 
 
 def load_all(models: list[ModelLike], device: torch.device) -> list[Model]:
-    """Models with distinct names."""
-    loaded: list[Model] = []
-    for model in (load(model, device) for model in models):
-        if any(other.name == model.name for other in loaded):
-            model = replace(model, name=f"{model.name}#{len(loaded) + 1}")
-        loaded.append(model)
-    return loaded
+    return distinct([load(model, device) for model in models])
 
 
-def with_classes(model: Model, classes: Any) -> Model:
-    """`classes` is a count, a list of names, or a text file with one name a line."""
-    if isinstance(classes, str) and classes.isdecimal():
-        classes = int(classes)
-    elif isinstance(classes, str | Path):
-        try:
-            classes = Path(classes).read_text("utf-8-sig").strip().splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise Refusal(f"--classes takes a number or a UTF-8 file: {describe(error)}") from None
-    return model if classes is None else replace(model, classes=classes)
+def distinct(models: list[Model]) -> list[Model]:
+    """The models under names that differ."""
+    named: list[Model] = []
+    for model in models:
+        if any(other.name == model.name for other in named):
+            model = replace(model, name=f"{model.name}#{len(named) + 1}")
+        named.append(model)
+    return named
 
 
 @contextlib.contextmanager

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from feint.attacks import registry
 from feint.attacks.base import Attack
 from feint.audit.options import Options
 from feint.audit.run import FORMAT
+from feint.audit.summary import Key
 from feint.core.errors import Refusal, describe
 from feint.core.threat import Threat
 from feint.data.images import ImageSet, Item, Size
+from feint.defences.base import Defence
 from feint.models.model import Model
 from feint.models.surrogate import Surrogate
 from feint.models.victim import Victim
@@ -22,15 +25,18 @@ from feint.models.victim import Victim
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """One attack with one set of surrogates."""
+    """One attack, with one set of surrogates, at one radius."""
 
     name: str
     attack: Attack
     surrogates: Sequence[Surrogate]
-    surrogate_name: str | None = None
+    surrogate_name: str | None
+    threat: Threat
+    eps: float | None
+    """The radius, where the run has several."""
 
-    def key(self, item: Item, victim: Victim) -> tuple[str, str, str, str | None]:
-        return item.name, self.name, victim.name, self.surrogate_name
+    def key(self, item: Item, victim: Victim) -> Key:
+        return item.name, self.name, victim.name, self.surrogate_name, self.eps
 
 
 @dataclass(frozen=True)
@@ -70,13 +76,16 @@ class Pictures:
 class Plan:
     command: str
     options: Options
-    threat: Threat
+    threats: Sequence[Threat]
     device: torch.device
     pictures: Pictures
     victims: Sequence[Victim]
     surrogates: Sequence[Model]
     jobs: Sequence[Job]
     surrogate_data: Pictures | None
+    defences: Sequence[tuple[str, Defence]]
+    words: list[str] | None
+    """The command that repeats the run."""
 
     @property
     def rows(self) -> int:
@@ -84,21 +93,26 @@ class Plan:
 
     def manifest(self) -> dict[str, Any]:
         """A run resumes only where all of `settings` is the same."""
-        options = self.options
+        options, radii = self.options, [threat.eps for threat in self.threats]
+        defences = [{"name": name, "settings": one.fingerprint()} for name, one in self.defences]
         return {
             "feint_format": FORMAT,
             "settings": {
                 "command": self.command,
-                "eps": self.threat.eps,
-                "norm": self.threat.norm,
+                "eps": radii[-1],
+                "radii": radii if len(radii) > 1 else None,
+                "norm": options.norm,
                 "queries": options.queries,
                 "target": None if options.target is None else str(options.target),
+                "remove_top": options.remove_top,
+                "defences": defences or None,
+                "defence_mode": options.defence_mode if defences else None,
                 "effort": options.effort,
                 "seed": options.seed,
                 "size": self.pictures.size,
                 "channels": self.pictures.channels,
                 "images": self.pictures.chosen.record(),
-                "attacks": {job.name: job.attack.fingerprint() for job in self.jobs},
+                "attacks": {job.name: registry.record(job.attack) for job in self.jobs},
                 "victims": [victim.model.record() for victim in self.victims],
                 "surrogates": [model.record() for model in self.surrogates],
                 "surrogate_data": self.surrogate_data and self.surrogate_data.chosen.record(),
@@ -110,6 +124,8 @@ class Plan:
                 for victim in self.victims
                 if any(victim.model.same_weights(other.model) for other in job.surrogates)
             ],
+            "labelled": any(item.label is not None for item in self.pictures.chosen.items),
+            "command": self.words,
             "expected_rows": self.rows,
             "versions": {name: version(name) for name in ("feint", "torch", "timm", "pillow")},
         }

@@ -1,33 +1,29 @@
-"""Carries out a plan, cohort by cohort, and writes each row as soon as it is known."""
+"""Attacks a plan's images, cohort by cohort, and hands over each row as soon as it is known."""
 
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from rich.progress import Progress
 from torch import Tensor
 
 from feint.attacks.base import QueryAttack, Task, TransferAttack
 from feint.audit.engagement import Engagement
 from feint.audit.plan import Job, Plan
-from feint.audit.run import Run
-from feint.audit.store import Store, open_store
-from feint.audit.summary import Row
-from feint.core.console import note, progress
+from feint.audit.screening import screen
+from feint.audit.store import Sink
+from feint.audit.summary import Key, Row
 from feint.core.draws import Draws
-from feint.core.errors import Refusal
+from feint.core.errors import Halt, Refusal
 from feint.core.files import fingerprint
-from feint.core.goal import Goal
-from feint.core.reply import Reply
 from feint.core.rows import batch_for, spans
 from feint.core.threat import Threat, to_levels
 from feint.data.images import Item
-from feint.engine.cohort import Outcome, cohort_size, judge, search
+from feint.engine.cohort import Outcome, cohort_size, judge, search, undone_by
+from feint.engine.line import Allowance
 from feint.engine.oracle import Oracle
 
 
@@ -42,52 +38,74 @@ class Cohort:
     """Transferred examples with their passes and seconds, for other victims to reuse."""
 
 
-def execute(plan: Plan, folder: Path) -> Run:
-    engagements = [Engagement(plan, victim) for victim in plan.victims]
-    with open_store(folder, plan.manifest()) as store:
-        if store.done:
-            note(f"Resuming: {len(store.done)} of {plan.rows} rows are finished.")
-        with progress() as bar:
-            Runner(plan, store, bar).run(engagements)
-    return Run.open(folder)
+def pending_spans(
+    plan: Plan, done: Collection[Key], allowance: Allowance | None, workers: int = 1
+) -> Iterator[list[int]]:
+    """The places of the unfinished images, in groups to be attacked together."""
+    places = [
+        place
+        for place, item in enumerate(plan.pictures.chosen.items)
+        if any(job.key(item, victim) not in done for job in plan.jobs for victim in plan.victims)
+    ]
+    # Transfer attacks finish all rows at once, so a small cohort loses less to a kill.
+    crafting = plan.command == "transfer" or all(
+        isinstance(job.attack, TransferAttack) for job in plan.jobs
+    )
+    size = (batch_for if crafting else cohort_size)(plan.pictures.shape, plan.device)
+    if any(victim.open for victim in plan.victims):
+        size = min(size, 32)  # Their replies are wide.
+    if allowance:
+        # Queries for images that the cap leaves unfinished are wasted.
+        size = min(size, allowance.left // plan.options.queries)
+    busy = max(victim.remote.parallel if victim.remote else 1 for victim in plan.victims)
+    size = plan.options.batch_size or min(max(size, busy), -(-len(places) // workers))
+    return (places[span] for span in spans(len(places), size))
 
 
 class Runner:
-    def __init__(self, plan: Plan, store: Store, bar: Progress) -> None:
-        self._plan, self._store, self._bar = plan, store, bar
-        self._line = bar.add_task("starting", total=plan.rows, completed=len(store.done))
+    def __init__(self, engagements: Sequence[Engagement], sink: Sink) -> None:
+        self._engagements, self._sink, self._plan = engagements, sink, engagements[0].plan
 
-    def run(self, engagements: Sequence[Engagement]) -> None:
-        plan, items = self._plan, self._plan.pictures.chosen.items
-        for engagement in engagements:
-            engagement.probe([item for item in items if self._pending(engagement, item)])
-        items = [item for item in items if any(self._pending(e, item) for e in engagements)]
-        # Transfer attacks finish all rows at once, so a small cohort loses less to a kill.
-        searching = any(isinstance(engagements[0].attack(job), QueryAttack) for job in plan.jobs)
-        size = (cohort_size if searching else batch_for)(plan.pictures.shape, plan.device)
-        for span in spans(len(items), plan.options.batch_size or size):
-            for cohort in self._cohorts(items[span], engagements):
-                for engagement in engagements:
-                    self._engage(engagement, cohort)
+    def run(self, places: Sequence[int]) -> None:
+        items = [self._plan.pictures.chosen.items[place] for place in places]
+        for cohort in self._cohorts(items):
+            for engagement in self._engagements:
+                self._fit(engagement, cohort)
 
     def _pending(self, engagement: Engagement, item: Item) -> list[Job]:
-        done = self._store.done
+        done = self._sink.done
         return [job for job in self._plan.jobs if job.key(item, engagement.victim) not in done]
 
-    def _cohorts(
-        self, items: Sequence[Item], engagements: Sequence[Engagement]
-    ) -> Iterator[Cohort]:
+    def _cohorts(self, items: Sequence[Item]) -> Iterator[Cohort]:
         by_shape = defaultdict(list)
         for item in items:
             pixels = self._plan.pictures.load(item)
             if isinstance(pixels, Tensor):
                 by_shape[pixels.shape].append((item, pixels))
                 continue
-            for engagement in engagements:
-                self._close(engagement, item, status="error", reason=pixels)
+            for engagement in self._engagements:
+                self._close(engagement, item, {"status": "error", "reason": pixels})
         for group in by_shape.values():
             members, images = zip(*group, strict=True)
             yield Cohort(members, torch.stack(images).to(self._plan.device))
+
+    def _fit(self, engagement: Engagement, cohort: Cohort) -> None:
+        """Where memory runs out, go on with half the batch and half the images."""
+        try:
+            self._engage(engagement, cohort)
+            return
+        except torch.OutOfMemoryError:
+            batch, count = engagement.batch(cohort.pixels.shape), len(cohort.items)
+            if batch == count == 1:
+                raise Halt(
+                    "one image does not fit in the device's memory: try a smaller --size, "
+                    "fewer surrogates or --device cpu"
+                ) from None
+        engagement.most = max(1, batch // 2)
+        for span in spans(count, -(-count // 2)):
+            self._fit(
+                engagement, replace(cohort, items=cohort.items[span], pixels=cohort.pixels[span])
+            )
 
     def _engage(self, engagement: Engagement, cohort: Cohort) -> None:
         """Check the clean images once, and run each job on those that are worth attacking."""
@@ -95,48 +113,43 @@ class Runner:
         if not rows:
             return
         items, clean = [cohort.items[row] for row in rows], cohort.pixels[rows] / 255
-        settings = [engagement.setting(job, clean.shape[1:]) for job in self._plan.jobs]
-        oracle = Oracle(engagement.victim, clean, settings[0].batch_size)
-        reply = oracle.check_clean()
-        classes = []
-        for row, item in enumerate(items):
-            engagement.unbilled[item.name] += int(oracle.ledger.overhead[row])
-            classes.append(
-                self._screen(engagement, item, reply[row : row + 1], oracle.faults.get(row))
-            )
-        goal = Goal(torch.tensor(classes, device=clean.device), engagement.labelling.targeted)
+        engagement.reseed([item.name for item in items])
+        reply, goal, verdicts = screen(engagement, items, clean, self._sink)
+        for item, fields in zip(items, verdicts, strict=True):
+            if fields:
+                self._close(engagement, item, fields)
 
-        for job, setting in zip(self._plan.jobs, settings, strict=True):
-            mask = [job in self._pending(engagement, item) for item in items]
+        for job in self._plan.jobs:
+            mask = [job.key(item, engagement.victim) not in self._sink.done for item in items]
             if not any(mask):
                 continue
-            attack = engagement.attack(job)
-            names = [(item.name, type(attack).__name__) for item in items]
-            draws = Draws.of(self._plan.options.seed, names, clean.device)
+            kind = type(engagement.attack(job)).__name__
+            draws = Draws.of(self._plan.options.seed, [(i.name, kind) for i in items], clean.device)
+            setting = engagement.setting(job, clean.shape[1:])
             task = Task(clean, goal, draws, torch.zeros_like(goal.classes), setting, reply)
-            task, chosen = task[torch.tensor(mask)], list(itertools.compress(items, mask))
-            for outcome in self._attack(engagement, job, task, cohort):
-                self._record(engagement, job, chosen[outcome.index], task, outcome)
+            chosen = list(itertools.compress(items, mask))
+            self._work(engagement, job, task[torch.tensor(mask)], chosen, cohort)
 
-    def _screen(self, engagement: Engagement, item: Item, reply: Reply, fault: str | None) -> int:
-        """The class that the goal is about. An image that needs no attack gets its rows here."""
-        labelling, prediction = engagement.labelling, int(reply.label)
-        label = labelling.given(item)
-        if fault:
-            self._close(engagement, item, status="error", reason=fault, label=label)
-            return 0
-        label = prediction if label is None else label
-        target = labelling.target(item, label, reply, self._plan.options.seed)
-        known = {"label": label, "target": target, "prediction": prediction}
-        if prediction != label:
-            self._close(engagement, item, status="clean_error", **known)
-        elif labelling.targeted and target in (None, label):
-            reason = "it has no target" if target is None else "it is already of the target class"
-            self._close(engagement, item, status="skipped", reason=reason, **known)
-        return label if target is None else target
+    def _work(
+        self, engagement: Engagement, job: Job, task: Task, items: Sequence[Item], cohort: Cohort
+    ) -> None:
+        oracle, written = engagement.oracle(task.clean), set()
+        oracle.engage(task.goal, task.threat, task.setting.budget)
+        try:
+            outcomes = self._attack(engagement, job, task, oracle, cohort)
+            if engagement.afterwards:
+                outcomes = undone_by(engagement.defended, [*outcomes], task, oracle)
+            for outcome in outcomes:
+                self._record(engagement, job, items[outcome.index], task, outcome)
+                written.add(outcome.index)
+        finally:
+            # What an interrupted search spent is billed when its image is attacked again.
+            for index, spent in enumerate(oracle.spent()):
+                if index not in written:
+                    self._sink.owe(engagement.victim.name, items[index].name, spent)
 
     def _attack(
-        self, engagement: Engagement, job: Job, task: Task, cohort: Cohort
+        self, engagement: Engagement, job: Job, task: Task, oracle: Oracle, cohort: Cohort
     ) -> Iterator[Outcome]:
         attack, setting = engagement.attack(job), task.setting
         if attack.needs.surrogates == "same classes" and any(
@@ -145,16 +158,10 @@ class Runner:
             raise Refusal(
                 f"{engagement.victim.name} gave a label that {job.name}'s surrogates lack: use auto"
             )
-        oracle = Oracle(engagement.victim, task.clean, setting.batch_size)
-        oracle.engage(task.goal, setting.threat, setting.budget)
         title = job.name.partition(":")[0]
-        self._bar.update(self._line, description=title)
+        self._sink.tell(title)
         if isinstance(attack, QueryAttack):
-
-            def on_step(queries: int) -> None:
-                self._bar.update(self._line, description=f"{title}, query {queries}")
-
-            return search(attack, task, oracle, on_step)
+            return search(attack, task, oracle, lambda n: self._sink.tell(f"{title}, query {n}"))
 
         assert isinstance(attack, TransferAttack)
         # Victims share an example where they share the surrogates' classes and the image's goal.
@@ -179,31 +186,38 @@ class Runner:
         self, engagement: Engagement, job: Job, item: Item, task: Task, outcome: Outcome
     ) -> None:
         assert task.reply is not None
-        row, label = outcome.index, int(task.reply.label[outcome.index])
-        engagement.unbilled[item.name] += outcome.overhead
+        victim, row = engagement.victim, outcome.index
+        label, goal = victim.stored(int(task.reply.label[row])), int(task.goal.classes[row])
+        fault = outcome.fault
+        if victim.vocabulary and victim.vocabulary.awaits(goal):
+            fault = fault or (
+                f"the model has never answered '{victim.stored(goal)}': check its spelling, or "
+                "list the model's classes with --classes"
+            )
         fields: dict[str, Any] = {
-            "status": "error" if outcome.fault else "resisted",
-            "reason": outcome.fault,
+            "status": "error" if fault else "resisted",
+            "reason": fault or ("the defence undid the example" if outcome.undone else None),
             "label": label,
-            "target": int(task.goal.classes[row]) if task.goal.targeted else None,
+            "target": victim.stored(goal) if task.goal.targeted else None,
             "prediction": label,
             "queries": outcome.queries,
+            "overhead_queries": outcome.overhead,
             "surrogate_passes": outcome.passes,
             "seconds": round(outcome.seconds, 4),
         }
         images: tuple[Tensor, ...] = ()
         if outcome.adversarial is not None:
             pair = outcome.adversarial[None] / 255, task.clean[row : row + 1]
-            images = to_levels(task.clean[row]).byte(), outcome.adversarial
+            images = to_levels(task.clean[row]).byte().cpu(), outcome.adversarial.cpu()
             fields |= {
                 "status": "fooled",
-                "prediction": outcome.prediction,
+                "prediction": victim.stored(outcome.prediction),
                 "distance": float(task.threat.distance(*pair)),
                 "l2": float(Threat(0, "l2").distance(*pair)),
             }
         self._write(engagement, job, item, fields, *images)
 
-    def _close(self, engagement: Engagement, item: Item, **fields: Any) -> None:
+    def _close(self, engagement: Engagement, item: Item, fields: dict[str, Any]) -> None:
         """Give every unfinished job the same row."""
         for job in self._pending(engagement, item):
             self._write(engagement, job, item, fields)
@@ -211,13 +225,5 @@ class Runner:
     def _write(
         self, engagement: Engagement, job: Job, item: Item, fields: dict[str, Any], *images: Tensor
     ) -> None:
-        row = Row(
-            image=item.name,
-            attack=job.name,
-            victim=engagement.victim.name,
-            surrogate=job.surrogate_name,
-            overhead_queries=engagement.unbilled.pop(item.name, 0),
-            **fields,
-        )
-        self._store.add(row, *images)
-        self._bar.advance(self._line)
+        names = {"image": item.name, "attack": job.name, "victim": engagement.victim.name}
+        self._sink.add(Row(**names, surrogate=job.surrogate_name, eps=job.eps, **fields), *images)

@@ -9,6 +9,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Status = Literal["fooled", "resisted", "clean_error", "skipped", "error"]
+Key = tuple[str, str, str, str | None, float | None]
+_WORST_FIRST = ("clean_error", "fooled", "error", "resisted", "skipped")
 
 
 class Row(BaseModel):
@@ -20,13 +22,15 @@ class Row(BaseModel):
     attack: str
     victim: str
     surrogate: str | None = None
+    eps: float | None = None
     status: Status
     reason: str | None = None
-    label: int | None = None
-    target: int | None = None
-    prediction: int | None = None
+    label: int | str | None = None
+    target: int | str | None = None
+    prediction: int | str | None = None
     queries: int = 0
     overhead_queries: int = 0
+    earlier_queries: int = 0
     surrogate_passes: int = 0
     seconds: float = 0.0
     distance: float | None = None
@@ -35,8 +39,19 @@ class Row(BaseModel):
     adversarial_file: str | None = None
 
     @property
-    def key(self) -> tuple[str, str, str, str | None]:
-        return self.image, self.attack, self.victim, self.surrogate
+    def key(self) -> Key:
+        return self.image, self.attack, self.victim, self.surrogate, self.eps
+
+    @property
+    def cost(self) -> int:
+        """The queries that the verdict took, also where a smaller radius paid for them."""
+        return self.queries + self.earlier_queries
+
+    def with_larger(self, radii: Sequence[float] | None) -> list["Row"]:
+        """This row, and if it is a success, the same at each larger radius for no more queries."""
+        larger = [eps for eps in radii or () if self.status == "fooled" and eps > (self.eps or 0)]
+        reused = {"queries": 0, "overhead_queries": 0, "earlier_queries": self.cost}
+        return [self, *(self.model_copy(update=reused | {"eps": eps}) for eps in larger)]
 
 
 class Figures(BaseModel):
@@ -45,6 +60,7 @@ class Figures(BaseModel):
     attack: str
     victim: str
     surrogate: str | None
+    eps: float | None
     fooled: int
     resisted: int
     clean_error: int
@@ -61,6 +77,25 @@ class Figures(BaseModel):
     mean_surrogate_passes: float | None
     mean_seconds: float | None
     total_queries: int
+
+
+class Verdict(BaseModel):
+    """One victim at one radius, with each image at its worst over the attacks."""
+
+    victim: str
+    eps: float | None
+    images: int
+    fooled: int
+    resisted: int
+    errors: int
+    clean_accuracy: float | None
+    clean_interval: tuple[float, float] | None
+    robust_accuracy: float | None
+    robust_interval: tuple[float, float] | None
+    robust_floor: float | None
+    """The robust accuracy if every image with an error were fooled."""
+    success_rate: float | None
+    success_interval: tuple[float, float] | None
 
 
 def wilson(successes: int, trials: int) -> tuple[float, float] | None:
@@ -87,6 +122,7 @@ def figures(rows: Sequence[Row]) -> Figures:
         attack=rows[0].attack,
         victim=rows[0].victim,
         surrogate=rows[0].surrogate,
+        eps=rows[0].eps,
         fooled=count["fooled"],
         resisted=count["resisted"],
         clean_error=count["clean_error"],
@@ -96,11 +132,9 @@ def figures(rows: Sequence[Row]) -> Figures:
         success_interval=wilson(len(fooled), len(attacked)),
         clean_accuracy=_mean(row.status != "clean_error" for row in rows if row.status != "error"),
         robust_accuracy=_mean(row.status == "resisted" for row in judged),
-        mean_queries=_mean(row.queries for row in attacked),
-        mean_queries_of_successes=_mean(row.queries for row in fooled),
-        median_queries_of_successes=statistics.median(r.queries for r in fooled)
-        if fooled
-        else None,
+        mean_queries=_mean(row.cost for row in attacked),
+        mean_queries_of_successes=_mean(row.cost for row in fooled),
+        median_queries_of_successes=statistics.median(r.cost for r in fooled) if fooled else None,
         mean_l2=_mean(row.l2 for row in fooled if row.l2 is not None),
         mean_surrogate_passes=_mean(row.surrogate_passes for row in attacked),
         mean_seconds=_mean(row.seconds for row in attacked),
@@ -112,7 +146,42 @@ def summarise(rows: Iterable[Row]) -> list[Figures]:
     groups = defaultdict(list)
     for row in rows:
         groups[row.key[1:]].append(row)
-    return [figures(group) for group in groups.values()]
+    order = {key[:3]: place for place, key in reversed([*enumerate(groups)])}
+    keys = sorted(groups, key=lambda key: (order[key[:3]], key[3] or 0))
+    return [figures(groups[key]) for key in keys]
+
+
+def worst_rows(rows: Iterable[Row]) -> list[Row]:
+    """The deciding row of each image, victim and radius. An error outweighs resisting."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.image, row.victim, row.eps].append(row)
+    return [
+        min(group, key=lambda row: (_WORST_FIRST.index(row.status), row.cost))
+        for group in groups.values()
+    ]
+
+
+def verdicts(rows: Iterable[Row]) -> list[Verdict]:
+    groups = defaultdict(list)
+    for row in worst_rows(rows):
+        groups[row.victim, row.eps].append(row)
+    order = {victim: place for place, (victim, _) in enumerate(groups)}
+    keys = sorted(groups, key=lambda key: (order[key[0]], key[1] or 0))
+    return [_verdict(groups[key]) for key in keys]
+
+
+def _verdict(rows: Sequence[Row]) -> Verdict:
+    found = figures(rows)
+    answered = len(rows) - found.error
+    return Verdict(
+        **found.model_dump(include=set(Verdict.model_fields)),
+        images=len(rows),
+        errors=found.error,
+        clean_interval=wilson(answered - found.clean_error, answered),
+        robust_interval=wilson(found.resisted, answered - found.skipped),
+        robust_floor=_mean(row.status == "resisted" for row in rows if row.status != "skipped"),
+    )
 
 
 def warnings(rows: Sequence[Row]) -> list[str]:

@@ -1,20 +1,19 @@
 """Surrogates that feint supplies: default hub models, and heads for the user's own classes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from feint.audit.labels import Labelling
 from feint.audit.options import Options
 from feint.audit.plan import Pictures, Plan
-from feint.core.console import note, progress
+from feint.core.console import note
 from feint.core.errors import Refusal
 from feint.core.files import fingerprint
-from feint.core.rows import batch_for, is_large
+from feint.core.rows import is_large
 from feint.models.loading import load
 from feint.models.model import Model
 from feint.models.surrogate import Surrogate
@@ -66,23 +65,16 @@ def read_surrogate_data(source: Any, options: Options, attacked: Pictures) -> Pi
     return Pictures(whole, replace(whole, items=items), size, attacked.channels)
 
 
-def with_head(backbone: Surrogate, plan: Plan, victim: Victim, names: Labelling) -> Surrogate:
-    data = plan.surrogate_data
+def with_heads(
+    backbones: Sequence[Surrogate], plan: Plan, victim: Victim, names: Labelling
+) -> list[Surrogate]:
+    data, device = plan.surrogate_data, plan.device
     assert data is not None
     labelling = Labelling(victim, data.chosen, names=names.names)
-    loaded = list(data.readable(data.chosen.items))
-    labels = torch.tensor([labelling.given(item) for item, _ in loaded], device=plan.device)
+    items, images = zip(*data.readable(data.chosen.items), strict=True)
+    labels = torch.tensor([labelling.given(item) for item in items], device=device)
     count = victim.count or max(labelling.highest, names.highest) + 1
-    note(f"Fitting a head for {backbone.name} on {len(loaded)} labelled images.")
-
-    def batches() -> Iterator[Tensor]:
-        size = batch_for(data.shape, plan.device)
-        with progress() as bar:
-            for start in bar.track(range(0, len(loaded), size), description="fitting"):
-                yield torch.stack([pixels for _, pixels in loaded[start : start + size]]).to(
-                    plan.device
-                )
-
-    return fit_head(backbone, batches(), labels, count, plan.options.seed).facing(
-        None, count, plan.device
-    )
+    note(f"Teaching the surrogates your classes on {len(items)} labelled images.")
+    pixels = torch.stack(images).to(device)
+    headed = (fit_head(one, pixels, labels, count, plan.options.seed) for one in backbones)
+    return [one.facing(None, count, device).widened(victim.width) for one in headed]

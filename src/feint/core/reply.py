@@ -1,8 +1,9 @@
 """What a victim answers, and the one way in which an attack gets an answer."""
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, fields
+from typing import Literal, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from feint.core.rows import Rows
@@ -22,6 +23,16 @@ class Reply(Rows):
     """[N, K]: finite logits or log-probabilities. K is 0 for a victim that gives only labels."""
     known: Tensor
     """[N, K]: which scores the victim gave. The others hold a value below the lowest known."""
+
+    @classmethod
+    def blank(cls, pixels: Tensor, width: int) -> Self:
+        label = torch.full((len(pixels),), -1, device=pixels.device)
+        scores = pixels.new_zeros(len(pixels), width)
+        return cls(pixels, label == 0, label, scores, scores.bool())
+
+    def fill(self, rows: Tensor, part: "Reply") -> None:
+        for field in fields(self)[1:]:
+            getattr(self, field.name)[rows] = getattr(part, field.name)
 
 
 class Ask(Protocol):

@@ -24,9 +24,10 @@ def split_settings(text: str) -> tuple[str, dict[str, str]]:
     name, _, rest = text.partition(":")
     settings = {}
     # A comma ends a value only where another key follows, since paths may hold commas.
-    for pair in re.split(r",\s*(?=[\w-]+=)", rest) if rest else ():
+    for pair in re.split(r",\s*(?=[\w.-]+=)", rest) if rest else ():
         key, equals, value = pair.partition("=")
         if not equals:
-            raise Refusal(f"'{text}': write settings as {name}:key=value,key=value")
-        settings[key.strip().replace("-", "_")] = value
+            raise Refusal(f"write the settings of {name} as {name}:key=value,key=value")
+        head, dot, tail = key.strip().partition(".")
+        settings[head.replace("-", "_") + dot + tail] = value
     return name, settings

@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from feint.attacks.base import QueryAttack, Task
 from feint.core.threat import to_levels
+from feint.engine.line import Line
 from feint.engine.oracle import Oracle
 
 _PATIENCE = 1000
@@ -29,6 +30,8 @@ class Outcome:
     adversarial: Tensor | None
     """uint8 [C, H, W], if the victim was fooled."""
     fault: str | None
+    undone: bool = False
+    """Whether it fooled the victim, but not behind a defence that was applied afterwards."""
 
 
 def cohort_size(image: torch.Size, device: torch.device) -> int:
@@ -42,22 +45,23 @@ def search(
 ) -> Iterator[Outcome]:
     clock = time.perf_counter()
     state = attack.start(task, oracle)
-    idle = torch.zeros_like(task.passes)
+    asked = torch.zeros_like(task.passes)
     for t in itertools.count():
-        now = time.perf_counter()
-        oracle.ledger.seconds += (now - clock) / len(task.clean)
-        oracle.fail(oracle.live & (idle >= _PATIENCE), "the attack stopped asking")
+        if t % _PATIENCE == _PATIENCE - 1:
+            oracle.fail(oracle.live & (oracle.ledger.queries == asked), "the attack stopped asking")
+            asked = oracle.ledger.queries.clone()
         live = oracle.live
         if not live.all():
+            oracle.ledger.seconds += (time.perf_counter() - clock) / len(live)
             yield from _outcomes(task, oracle, ~live)
             if not live.any():
                 return
-            state, task, idle = state[live], task[live], idle[live]
+            clock = time.perf_counter()
+            state, task, asked = state[live], task[live], asked[live]
             oracle.keep(live)
-        before, clock = oracle.ledger.queries.clone(), time.perf_counter()
-        on_step(int(before.max()))
+        if t % 8 == 0:
+            on_step(int(oracle.ledger.queries.max()))
         state = attack.step(state, task, t, oracle)
-        idle = torch.where(oracle.ledger.queries == before, idle + 1, 0)
 
 
 def judge(crafted: Tensor, seconds: float, task: Task, oracle: Oracle) -> Iterator[Outcome]:
@@ -65,6 +69,34 @@ def judge(crafted: Tensor, seconds: float, task: Task, oracle: Oracle) -> Iterat
     oracle(crafted)
     oracle.ledger.seconds += seconds
     return _outcomes(task, oracle, torch.ones_like(oracle.live))
+
+
+def undone_by(
+    defended: Line, outcomes: Sequence[Outcome], task: Task, searcher: Oracle
+) -> Iterator[Outcome]:
+    """The outcomes once their finished examples have been shown to the defended victim."""
+    yield from (outcome for outcome in outcomes if outcome.adversarial is None)
+    examples = {one.index: one.adversarial for one in outcomes if one.adversarial is not None}
+    if not examples:
+        return
+    rows = task.passes.new_tensor([*examples])
+    oracle = Oracle(defended, task.clean[rows], task.setting.batch_size)
+    oracle.engage(task.goal[rows], task.threat, 1)
+    try:
+        oracle(torch.stack([*examples.values()]) / 255)
+    finally:
+        searcher.settled[rows] += rows.new_tensor(oracle.spent())
+    before = (outcome for outcome in outcomes if outcome.index in examples)
+    after = _outcomes(task[rows], oracle, torch.ones_like(oracle.live))
+    for first, second in zip(before, after, strict=True):
+        yield replace(
+            first,
+            overhead=first.overhead + second.queries + second.overhead,
+            prediction=second.prediction,
+            adversarial=second.adversarial,
+            fault=second.fault,
+            undone=second.adversarial is None,
+        )
 
 
 def _outcomes(task: Task, oracle: Oracle, mask: Tensor) -> Iterator[Outcome]:

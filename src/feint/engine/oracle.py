@@ -1,18 +1,18 @@
 """The only way to the victim. It rounds, counts, holds the budget, and judges."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from feint.core.errors import Refusal, describe
+from feint.core.errors import Halt, Refusal, describe
 from feint.core.goal import Goal
 from feint.core.reply import Reply
 from feint.core.rows import Rows, spans
 from feint.core.threat import Threat, to_levels
-from feint.models.victim import Victim
+from feint.engine.line import Line
 
-_REPEATS, _REQUIRED = 10, 8
+REPEATS, _REQUIRED = 10, 8
 """A success on a random victim must hold in this many of so many fresh repeats."""
 
 
@@ -32,11 +32,18 @@ class Ledger(Rows):
     adversarial: Tensor
 
 
+def differ(first: Reply, second: Reply) -> Tensor:
+    """[N]: by more than floating-point sums do between batches."""
+    size = 1 + first.scores.abs()
+    shifted = ((second.scores - first.scores).abs() > 1e-3 * size).any(1)
+    return first.answered & second.answered & ((first.label != second.label) | shifted)
+
+
 class Oracle:
     """One victim and one cohort of images. An attack sees it only as `Ask`."""
 
-    def __init__(self, victim: Victim, clean: Tensor, batch_size: int) -> None:
-        self._victim, self._batch_size = victim, batch_size
+    def __init__(self, line: Line, clean: Tensor, batch_size: int) -> None:
+        self._line, self._batch_size = line, batch_size
         ids = torch.arange(len(clean), device=clean.device)
         zero = torch.zeros_like(ids)
         self.ledger = Ledger(
@@ -45,6 +52,14 @@ class Oracle:
         self.faults: dict[int, str] = {}
         """Why rows failed, by id."""
         self._clean = clean
+        self._live: Tensor | None = None
+        self.settled = zero.clone()
+        """By id: what the rows that have been dropped had spent."""
+
+    def spent(self) -> list[int]:
+        """By id: every query so far."""
+        ledger = self.ledger
+        return self.settled.index_add(0, ledger.ids, ledger.queries + ledger.overhead).tolist()
 
     def check_clean(self) -> Reply:
         """The victim's answer to the clean images, charged as overhead."""
@@ -56,28 +71,32 @@ class Oracle:
         self._goal, self._threat, self._budget = goal, threat, budget
 
     def keep(self, rows: Tensor) -> None:
-        self.ledger, self._clean, self._goal = (
-            self.ledger[rows],
-            self._clean[rows],
-            self._goal[rows],
-        )
+        self.settled[self.ledger.ids[~rows]] += (self.ledger.queries + self.ledger.overhead)[~rows]
+        self.ledger, self._clean = self.ledger[rows], self._clean[rows]
+        self._goal, self._live = self._goal[rows], None
 
     @property
     def live(self) -> Tensor:
-        return ~self.ledger.fooled & ~self.ledger.failed & (self.ledger.queries < self._budget)
+        if self._live is None:
+            ledger = self.ledger
+            self._live = ~(ledger.fooled | ledger.failed) & (ledger.queries < self._budget)
+        return self._live
 
     def __call__(self, candidates: Tensor, where: Tensor | None = None) -> Reply:
         ledger = self.ledger
         pixels = to_levels(candidates.detach()).div_(255)
         sending = self.live if where is None else self.live & where
-        self.fail(sending & pixels.flatten(1).sum(1).isnan(), "the attack proposed NaN pixels")
-        reply = self._send(pixels, sending & ~ledger.failed, ledger.queries)
-        won = reply.answered & self._goal.met(reply.label)
+        if pixels.sum().isnan():
+            self.fail(sending & pixels.flatten(1).sum(1).isnan(), "the attack proposed NaN pixels")
+            sending = sending & ~ledger.failed
+        reply = self._send(pixels, sending, ledger.queries)
+        won = self._goal.reached(reply)
         if won.any():
             won[won.clone()] = self._threat.contains(pixels[won], self._clean[won])
             won = self._confirmed(reply, won)
             ledger.fooled |= won
             ledger.prediction[won], ledger.adversarial[won] = reply.label[won], pixels[won]
+        self._live = None
         return reply
 
     def fail(self, mask: Tensor, reason: str) -> None:
@@ -85,54 +104,79 @@ class Oracle:
         for row in self.ledger.ids[mask].tolist():
             self.faults[row] = reason
         self.ledger.failed |= mask
+        self._live = None
 
     def _confirmed(self, first: Reply, won: Tensor) -> Tensor:
-        """Ask again. One equal answer settles it; a different one shows the victim to be random."""
+        """Ask the untouched model again. One equal answer is enough, unless it is random."""
+        if not won.any():
+            return won
         again = self._send(first.pixels, won, self.ledger.overhead)
-        shift = (again.scores - first.scores).abs() > 1e-3 * (1 + first.scores.abs())
-        unsure = again.answered & ((again.label != first.label) | shift.any(1))
-        hits = (again.answered & self._goal.met(again.label)).long()
-        settled = again.answered & ~unsure
-        for done in range(1, _REPEATS):
-            unsure &= done - hits <= _REPEATS - _REQUIRED
+        unsure = again.answered & (differ(first, again) | self._line.random)
+        hits = self._goal.reached(again).long()
+        settled, second = (hits == 1) & ~unsure, again
+        for done in range(1, REPEATS):
+            unsure &= done - hits <= REPEATS - _REQUIRED
             if not unsure.any():
                 break
             again = self._send(first.pixels, unsure & ~self.ledger.failed, self.ledger.overhead)
-            hits += again.answered & self._goal.met(again.label)
+            hits += self._goal.reached(again)
+            self._line.random |= bool((again.answered & (again.label != second.label)).any())
         return (settled | (hits >= _REQUIRED)) & ~self.ledger.failed
 
     def _send(self, pixels: Tensor, mask: Tensor, account: Tensor) -> Reply:
         """A reply with a row for every image, of which only the masked ones were sent."""
-        account += mask
         rows = mask.nonzero()[:, 0]
         parts = [
             part
-            for span in spans(len(rows), self._batch_size)
-            for part in self._evaluate(pixels, rows[span])
+            for span in spans(len(rows), min(self._batch_size, self._line.most))
+            for part in self._evaluate(pixels, rows[span], account)
         ]
-        scores = pixels.new_zeros(len(pixels), self._victim.width)
-        reply = Reply(
-            pixels, torch.zeros_like(mask), torch.full_like(account, -1), scores, scores.bool()
-        )
-        for sent, part in parts:
-            for field in fields(Reply)[1:]:
-                getattr(reply, field.name)[sent] = getattr(part, field.name)
-        self.fail(mask & ~reply.answered, "the model returned NaN or infinite scores")
+        if len(parts) == 1 and len(parts[0][0]) == len(pixels):
+            reply = parts[0][1]
+        else:
+            reply = Reply.blank(pixels, self._line.victim.width)
+            for sent, part in parts:
+                if part.answered.any():
+                    reply.fill(sent, part)
+        if not reply.answered.equal(mask):
+            self.fail(mask & ~reply.answered, "the model returned NaN or infinite scores")
         return reply
 
     def _evaluate(
-        self, pixels: Tensor, rows: Tensor, retry: bool = True
+        self, pixels: Tensor, rows: Tensor, account: Tensor, retry: bool = True
     ) -> list[tuple[Tensor, Reply]]:
         """If the model raises, each image gets one more try alone, so that the others go on."""
+        ledger, whole = self.ledger, len(rows) == len(pixels)
+        account += 1 if whole else rows.bincount(minlength=len(pixels))
         try:
-            return [(rows, self._victim(pixels[rows]))]
+            reply, served = self._line(
+                pixels if whole else pixels[rows], account is ledger.overhead
+            )
+        except Halt as halt:
+            ledger.overhead[rows] += rows.new_tensor(halt.sent or 0) - 1
+            raise
         except Refusal:
             raise
         except Exception as error:
-            if not retry:
-                self.fail(
-                    self.ledger.ids == self.ledger.ids[rows], f"the model raised {describe(error)}"
-                )
+            size = 1
+            if isinstance(error, torch.OutOfMemoryError) and len(rows) > 1:
+                size = self._line.most = min(self._line.most, len(rows) // 2)
+            elif not retry:
+                self._fail_row(int(rows), f"the model raised {describe(error)}")
                 return []
-        self.ledger.overhead[rows] += 1
-        return [part for row in rows.split(1) for part in self._evaluate(pixels, row, False)]
+        else:
+            if served:
+                ledger.overhead[rows] += rows.new_tensor(served.sent) - 1
+                for place, fault in served.faults.items():
+                    self._fail_row(int(rows[place]), fault)
+            return [(rows, reply)]
+        # The failed call was overhead, and the next one takes its place.
+        account[rows] -= 1
+        ledger.overhead[rows] += 1
+        groups = rows.split(size)
+        return [
+            part for group in groups for part in self._evaluate(pixels, group, account, size > 1)
+        ]
+
+    def _fail_row(self, row: int, reason: str) -> None:
+        self.fail(self.ledger.ids == self.ledger.ids[row], reason)

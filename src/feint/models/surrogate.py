@@ -83,15 +83,23 @@ class Surrogate:
         scores = getattr(output, "logits", output).float()
         return scores.clamp(min=1e-30).log() if self._softmax else scores
 
-    def facing(self, names: Classes | None, count: int, device: torch.device) -> Self:
+    def facing(
+        self, names: Classes | None, count: int, device: torch.device, by_name: bool = False
+    ) -> Self:
         """This surrogate, matched to a victim's classes: by name, or else by equal counts."""
         if names and (own := self.model.names):
-            positions = own.positions(names.names)
+            positions = own.positions(names.names) + [-1] * (count - len(names))
         else:
-            positions = list(range(count)) if count == self.count else [-1] * count
+            positions = list(range(count)) if count == self.count and not by_name else [-1] * count
         matched = copy.copy(self)
         matched.positions = torch.tensor(positions, device=device, dtype=torch.long)
         return matched
+
+    def widened(self, count: int) -> Self:
+        """Facing a victim whose replies have room for more classes."""
+        assert self.positions is not None
+        self.positions = F.pad(self.positions, (0, max(0, count - len(self.positions))), value=-1)
+        return self
 
     @property
     def shared(self) -> int:

@@ -1,24 +1,22 @@
 """A linear head that gives any backbone the user's own classes."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.attacks.transfer.transforms import warped
 from feint.core.draws import Draws
-from feint.core.rows import is_large
+from feint.core.rows import batch_for, is_large
 from feint.models.surrogate import Surrogate
 
 
 def fit_head(
-    backbone: Surrogate, batches: Iterable[Tensor], labels: Tensor, classes: int, seed: int
+    backbone: Surrogate, images: Tensor, labels: Tensor, classes: int, seed: int
 ) -> Surrogate:
-    """Logistic regression on pooled features of warped views. `batches` are uint8 images."""
+    """Logistic regression on pooled features of warped views. `images` are uint8."""
     found, start = [], 0
     with torch.no_grad():
-        for batch in batches:
+        for batch in images.split(batch_for(images.shape, images.device)):
             draws = Draws.of(seed, range(start, start := start + len(batch)), batch.device)
             views = (warped(batch / 255, draws.at(i)) for i in range(2 if is_large(batch) else 6))
             found.append(torch.stack([backbone.pooled(view) for view in views], 1))

@@ -1,6 +1,7 @@
 """The guided search."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -10,6 +11,7 @@ from feint.attacks.base import Attack, Needs, QueryAttack, Setting, Task
 from feint.attacks.guided.labels import GuidedRays
 from feint.attacks.guided.moves import Proposal
 from feint.attacks.guided.portfolio import Move, Portfolio
+from feint.attacks.guided.relay import Relay
 from feint.attacks.guided.secants import Secants
 from feint.attacks.label.hopskipjump import HopSkipJump
 from feint.attacks.label.rays import RayS
@@ -61,11 +63,17 @@ class Guided(QueryAttack[State]):
         return Needs(surrogates="optional")
 
     def adapted(self, setting: Setting) -> Attack:
-        if setting.feedback != "label":
-            return self
+        by_labels: QueryAttack[Any] = HopSkipJump()
         if any(surrogate.shared or not setting.targeted for surrogate in setting.surrogates):
-            return GuidedRays()
-        return RayS() if setting.threat.norm == "linf" and not setting.targeted else HopSkipJump()
+            by_labels = GuidedRays()
+        elif setting.threat.norm == "linf" and not setting.targeted:
+            by_labels = RayS()
+        if setting.feedback == "label":
+            return by_labels
+        if setting.scores == "true":
+            return self
+        turns = 4 if setting.scores == "distorted" else 1
+        return Relay(by_scores=self, by_labels=by_labels, turns=turns)
 
     def start(self, task: Task, ask: Ask) -> State:
         answers, best = own_answers(task), Best.clean(task)
@@ -87,7 +95,7 @@ class Guided(QueryAttack[State]):
         # A slightly worse image is kept too, which carries the search over small bumps.
         kept = gain >= -0.5 * state.portfolio.typical
         # Until a top-k reply shows the target, only the surrogates know the way.
-        kept |= (moves == Move.CLASS) & ~goal.own(best.known)
+        kept |= (moves == Move.CLASS) & (goal.own(best.known.float()) == 0)
         kept &= reply.answered
         return State(
             best.keep(reply, kept),

@@ -84,6 +84,9 @@ def class_weights(
         weights = F.one_hot(torch.where(own < 0, answer, own), surrogate.count).float()
         if goal.targeted:
             weights = where(own < 0, torch.zeros_like(weights), weights)
+        if goal.banned is not None:
+            others = surrogate.translate(goal.shares(task.clean_scores))
+            weights = F.normalize(weights + (others > 0), 1)
         if rivals is not None:
             weights = weights - surrogate.translate(rivals)
         result.append(goal.sign * (weights - weights.mean(1, keepdim=True)))
