@@ -148,7 +148,7 @@ def test_mean_and_std_equal_normalising_inside(audit):
         (MODEL, {"attack": "cdam", "surrogate": Likeness(classes=5)}, "victim's classes", 1),
         (lambda x: MODEL(x).argmax(1), {}, "only labels", 1),
         (lambda x: torch.eye(4)[MODEL(x).argmax(1)], {}, "only labels", 1),
-        (lambda x: MODEL(x)[:, :1].sigmoid(), {}, "one number", 1),
+        (lambda x: MODEL(x)[:, :1] * 0 + 0.7, {}, "one number", 1),
         (lambda x: MODEL(x).topk(2), {}, "--classes", 1),
         (lambda x: MODEL(x) * torch.nan, {}, "NaN", 4),
         (MODEL, {"size": 5}, "--size", 8),

@@ -20,6 +20,7 @@ from feint.core.classes import Classes
 from feint.core.draws import key_of
 from feint.core.errors import Refusal
 from feint.core.rows import batch_for
+from feint.data.images import Item
 from feint.engine.line import Line
 from feint.engine.oracle import Oracle
 from feint.engine.preflight import FIRST, MOST_FOR_CHANCE, Diagnosis, Preflight

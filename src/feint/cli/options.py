@@ -41,7 +41,7 @@ Out = Annotated[Path, Option(help="The run folder. Giving it again resumes the r
 Attack = Annotated[
     list[str] | None,
     Option(
-        help="NAME or FILE.py:Class, with any :key=value,... Repeat it to compare; see `feint list`.",
+        help="NAME or FILE.py:Class, with any :key=value,... Repeat it to compare.",
         show_default="auto",
     ),
 ]
