@@ -98,7 +98,11 @@ class OpenInference:
     def request(self, images: Array, credentials: Credentials) -> Message:
         files = [png(image) for image in images] if self.datatype == "bytes" else []
         shape = [len(files), *[1] * (self._axes - 1)] if files else images.shape[self._bare :]
-        tensor = {"name": self._input, "shape": shape, "datatype": self.datatype.upper()}
+        tensor: dict[str, Any] = {
+            "name": self._input,
+            "shape": shape,
+            "datatype": self.datatype.upper(),
+        }
         body: dict[str, Any] = {"inputs": [tensor]}
         if self._output:
             body["outputs"] = [{"name": self._output}]

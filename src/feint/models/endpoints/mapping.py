@@ -37,7 +37,7 @@ class Mapped:
         self._settings, self._tags = settings, tags
         self.url, self.batches = settings.url, holds(settings.body, IMAGES)
         tensor = settings.encoding == "tensor"
-        self.datatype = (settings.datatype or "fp32") if tensor else "bytes"
+        self.datatype: str = (settings.datatype or "fp32") if tensor else "bytes"
         places = [text for _, text in texts(settings.body) if IMAGE in text or IMAGES in text]
         whole = places in ([IMAGE], [IMAGES])
         if settings.upload and (places or tensor):
