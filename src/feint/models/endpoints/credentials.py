@@ -11,7 +11,9 @@ from feint.models.endpoints.settings import TOKEN, Settings, filled
 
 _RUN = 6
 """So many characters in a row that a secret also has are hidden, as servers echo parts of it."""
-_SHOWN = 300
+_SHOWN = 400
+_NUMBERS = re.compile(r"(?:[-+.,\de\s\[\]]|\\n){100,}")
+"""A server may repeat the whole input before it says what is wrong with it."""
 
 
 class Credentials:
@@ -34,6 +36,7 @@ class Credentials:
 
     def safe(self, text: str) -> str:
         """Someone else's text as one short printable line, without the token."""
+        text = _NUMBERS.sub(" ... ", text)
         text = "".join(c if c.isprintable() else " " for c in text[: 4 * _SHOWN])
         letters = list(text)
         for run in self._runs:

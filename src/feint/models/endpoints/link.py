@@ -20,7 +20,7 @@ from feint.models.endpoints.settings import Settings
 
 _BURST = 0.1
 """Seconds' worth of the rate that may go out at once."""
-_ERROR_BYTES = 2000
+_ERROR_BYTES = 50_000
 
 
 class Failure(Exception):
@@ -115,12 +115,11 @@ class Link:
         return self.credentials.safe(f"{type(error).__name__}: {error}")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
-        limit, content = self._settings.max_reply * 1e6, bytearray()
+        limit = self._settings.max_reply * 1e6
         if (response.content_length or 0) <= limit:
-            while len(content) <= limit:
-                if not (chunk := await response.content.readany()):
-                    return bytes(content)
-                content += chunk
+            content = await _start_of(response, limit)
+            if len(content) <= limit:
+                return content
         raise Failure(
             f"the reply is larger than the limit of {limit / 1e6:g} MB: lower batch, or raise "
             "max_reply",
@@ -136,7 +135,7 @@ class Link:
                 "followed, since images and the token would go with them: if you trust that "
                 "address, give it as the URL"
             )
-        said = (await response.content.read(_ERROR_BYTES)).decode(errors="replace")
+        said = (await _start_of(response, _ERROR_BYTES)).decode(errors="replace")
         text = f"HTTP {status} {self.credentials.safe(said)}".strip()
         # TorchServe answers a bad or expired token with 400.
         expired = settings.preset == "torchserve" and status == 400 and "token" in said.lower()
@@ -157,6 +156,14 @@ class Link:
             self._paused_until = max(self._paused_until, time.monotonic() + wait)
             return Failure(text, "busy" if status == 429 or wait else "passing", status)
         return Failure(text, "lasting", status)
+
+
+async def _start_of(response: aiohttp.ClientResponse, limit: float) -> bytes:
+    """The whole body, or just over `limit` bytes of it."""
+    content = bytearray()
+    while len(content) <= limit and (chunk := await response.content.readany()):
+        content += chunk
+    return bytes(content)
 
 
 def _retry_after(value: str) -> float:
