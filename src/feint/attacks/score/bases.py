@@ -28,7 +28,8 @@ class BASES(QueryAttack[State]):
     step's two images is kept, even if both are worse than the last.
 
     Departures: the margin leaves out the class in question, where the original sets its logit to
-    zero, and has no floor. L2 runs step along the gradient rather than its sign.
+    zero, and has no floor. L2 runs step along the gradient rather than its sign. The
+    published `eta` of 0.005, for ten or twenty surrogates, is retuned for three.
     """
 
     steps: PositiveInt = 10

@@ -22,7 +22,7 @@ class Estimator(Attack):
 
     pairs: PositiveInt = 5
     probe_levels: float = Field(default=2.0, ge=0.5)
-    step_size: Amount = 0.25
+    step_size: Amount = 0.2
     momentum: float = Field(default=0.9, ge=0, lt=1)
 
     @property
@@ -64,8 +64,9 @@ class NES(Estimator, QueryAttack[State]):
     starts from one of the user's other images for which the target is listed, and shrinks the
     distance while it stays listed. An image for which none is found is an error.
 
-    Departures: the published probes of a quarter of a grey level would round away, so probe size,
-    pairs and step are retuned. The loss is the log-odds, which order images as cross-entropy does.
+    Departures: the published probes of a quarter of a grey level would round away, so they are
+    larger, and there are 5 pairs for its 25. The loss is the log-odds, which order images as
+    cross-entropy does. The step stops halving at an eighth of its first size.
     The top-k form shrinks while the target leads, rather than above a set probability, backs off
     step and shrinkage together, and starts from the clean image if that lists the target.
     """

@@ -37,12 +37,12 @@ class PRGF(QueryAttack[State]):
     Departures: the published probes of 0.03 grey levels would round away, so these move each value
     by about `probe_levels`, and slopes are taken along the rounded probe. Several surrogates add
     their gradients. The loss is the log-odds, also for targeted runs, which the original lacks.
-    The optional low-resolution prior is left out.
+    Its 50 probes are retuned to 10, and its optional low-resolution prior is left out.
     """
 
-    probes: PositiveInt = 15
+    probes: PositiveInt = 10
     probe_levels: float = Field(default=1.0, ge=0.5)
-    step_size: Amount = 0.3
+    step_size: Amount = 0.125
 
     @property
     def needs(self) -> Needs:

@@ -29,13 +29,14 @@ class SimBA(QueryAttack[State]):
     """Tries each vector of the DCT or pixel basis with both signs (Guo et al., ICML 2019).
 
     One query a step, or two if the first does not help. `step_size` is the L2 length of a step.
-    The DCT's lowest frequencies come first, `low` of them along each side, and then bands a
-    quarter as wide.
+    The DCT's lowest frequencies come first: the share `low` of each side, which is a quarter above
+    64 px and otherwise all, and then bands a quarter as wide.
 
     Departures: the original has no radius. feint projects each query into the ball and leaves the
-    sum of the steps unclipped, as the authors' later L∞ mode does for the DCT. A fixed dither keeps
-    steps of under a grey level from rounding away. Scores are compared as log-odds, which never
-    saturate. When the basis runs out, it is used again.
+    sum of the steps unclipped, as the authors' later L∞ mode does for the DCT. Their step of 0.2
+    is under half a grey level at 224 px, so a DCT step is at least an eighth of the ball's longest
+    vector, and values are dithered. Scores are compared as log-odds, which never saturate. When
+    the basis runs out, it is used again.
     """
 
     basis: Literal["dct", "pixel"] = "dct"
@@ -50,15 +51,13 @@ class SimBA(QueryAttack[State]):
         shape = task.clean.shape[1:]
         rank = task.draws.at("order").uniform(*shape)
         if self.basis == "dct":
-            rank += _bands(task.clean, self.low or (1 / 8 if is_large(shape) else 1))
+            rank += _bands(task.clean, self.low or (1 / 4 if is_large(shape) else 1))
         dither = task.draws.at("dither").signed(*shape) * 0.499 / 255
         loss = task.goal.log_odds(task.clean_scores)
         return State(task.clean + dither, loss, rank.flatten(1).argsort(stable=True))
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
-        move = (self.step_size or 0.2) * self._vector(
-            state.order[:, t % state.order.shape[1]], task
-        )
+        move = self._size(task) * self._vector(state.order[:, t % state.order.shape[1]], task)
         loss, taken = state.loss, torch.zeros_like(state.loss)
         for sign in (-1, 1):
             reply = ask(task.project(torch.add(state.x, move, alpha=sign)), where=taken == 0)
@@ -66,6 +65,10 @@ class SimBA(QueryAttack[State]):
             better = reply.answered & (found < loss)
             loss, taken = torch.where(better, found, loss), torch.where(better, sign, taken)
         return State(torch.addcmul(state.x, per_row(taken, move), move), loss, state.order)
+
+    def _size(self, task: Task) -> float:
+        longest = task.threat.per_value(task.clean) * task.clean[0].numel() ** 0.5
+        return self.step_size or max(0.2, longest / 8 if self.basis == "dct" else 0)
 
     def _vector(self, index: Tensor, task: Task) -> Tensor:
         """[N, C, H, W]: a basis vector for each row, as the product of three along the axes."""

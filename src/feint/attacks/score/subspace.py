@@ -38,7 +38,7 @@ class Subspace(QueryAttack[State]):
     Departures: the original's surrogates are built with dropout and skip residual blocks. feint
     takes any surrogate, and drops values from the last feature map at each resolution, or none if
     it is a plain function. Probes move each value by about `probe_levels` grey levels, where the
-    published ones would mostly round away.
+    published ones would mostly round away, and the step is retuned to twice the published one.
     """
 
     step_size: Amount = 0.25
