@@ -3,8 +3,10 @@
 import argparse
 import io
 import json
+import re
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -413,3 +415,15 @@ def test_a_record_rebuilds_the_victim_with_its_options(tmp_path):
     assert np.array_equal(answer(again), MODEL(PIXELS).detach())
     with pytest.raises(feint.Refusal, match="Python object"):
         reload(load(MODEL).record(), CPU)
+
+
+@pytest.mark.parametrize("page", ["models.md", "images.md"])
+def test_the_manuals_examples_run(tmp_path, monkeypatch, page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    examples = re.findall(r"```python\n(.*?)```", text, re.S)
+    assert examples
+    for example in examples:
+        exec(example, names := {})
+        assert {row.status for row in names["run"].rows} <= {"fooled", "resisted"}

@@ -1,6 +1,7 @@
 """Classifiers that know nothing of torch: NumPy functions, Keras models, estimators."""
 
 import inspect
+import io
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -62,11 +63,9 @@ def predictor(model: Any) -> Any:
 def declared(function: Any) -> dict[str, Any]:
     """The fields of `Model` that a Keras model or a fitted estimator, or its method, gives."""
     owner = function.__self__ if inspect.ismethod(function) else function
-    if hasattr(owner, "get_weights") and hasattr(owner, "predict"):
-        return from_shape(getattr(owner, "input_shape", None) or (None,) * 4) | {
-            "numpy": True,
-            "identity": fingerprint(np.asarray(w).tobytes() for w in owner.get_weights()),
-        }
+    if _is_keras(owner):
+        shape = getattr(owner, "input_shape", None) or (None,) * 4
+        return from_shape(shape) | {"numpy": True, "identity": fingerprint(learned(owner))}
     if not hasattr(owner, "classes_") or owner is function:
         return {}
     names = [str(name) for name in owner.classes_]
@@ -75,10 +74,32 @@ def declared(function: Any) -> dict[str, Any]:
         classes = len(names)
     elif function.__name__ == "predict" and not isinstance(owner.classes_[0], str):
         classes = None  # It answers with the labels themselves, which serve as the indices.
-    fitted = {key: value for key, value in vars(owner).items() if key[-1] == "_" or key == "steps"}
     return {
         "numpy": True,
         "layout": "flat" if hasattr(owner, "n_features_in_") else None,
         "classes": classes,
-        "identity": fingerprint([function.__name__, pickle.dumps(fitted)]),
+        "identity": fingerprint([function.__name__, *learned(owner)]),
     }
+
+
+def _is_keras(model: Any) -> bool:
+    return hasattr(type(model), "get_weights") and hasattr(type(model), "predict")
+
+
+def learned(model: Any) -> list[bytes]:
+    """What a Keras model or an estimator has learned. Nothing, for any other object."""
+    if _is_keras(model):
+        return [np.asarray(weight).tobytes() for weight in model.get_weights()]
+    if not (hasattr(type(model), "predict") and hasattr(model, "classes_")):
+        return []
+    fitted = {key: value for key, value in vars(model).items() if key[-1] == "_" or key == "steps"}
+    content = io.BytesIO()
+    _Digester(content).dump(fitted)
+    return [content.getvalue()]
+
+
+class _Digester(pickle.Pickler):
+    """Writes bytes to be hashed, never loaded. A pipeline's lambdas stand as their code."""
+
+    def persistent_id(self, value: Any) -> Any:
+        return value.__code__.co_code if inspect.isfunction(value) else None

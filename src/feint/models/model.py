@@ -1,20 +1,17 @@
 """A classifier together with its preprocessing."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.classes import Classes, class_list
 from feint.core.errors import Refusal, validated
 from feint.core.files import fingerprint
-from feint.models.functions import OnArrays
+from feint.models import contents
 from feint.models.preprocessing import ChannelOrder, Layout, Outputs, Preprocessing
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -101,7 +98,8 @@ class Model:
 
     def modules(self) -> list[nn.Module]:
         """Every sub-module of the model, or of the modules that a function refers to."""
-        roots = dict.fromkeys(p for p in _parts(self.function) if isinstance(p, nn.Module))
+        found = (*contents.parts(self.function), *contents.held(self.function))
+        roots = dict.fromkeys(part for part in found if isinstance(part, nn.Module))
         return [module for root in roots for module in root.modules()]
 
     def same_weights(self, other: "Model") -> bool:
@@ -114,11 +112,16 @@ class Model:
 
     def record(self) -> dict[str, Any]:
         """What a manifest keeps. Two models with the same record give the same answers."""
-        contents = _contents(self.function) if self.identity is None else [self.identity]
+        own, held = [], []
+        if self.identity is None:
+            own, held = contents.parts(self.function), contents.held(self.function)
         return {
             "name": self.name,
             "source": self.source,
-            "fingerprint": fingerprint([self.code, *contents]),
+            "fingerprint": fingerprint(
+                [self.code, *contents.of(own), *filter(None, [self.identity])]
+            ),
+            "held": fingerprint(contents.of(held)) if held else None,
             "classes": self.names and fingerprint(self.names.names),
             "preprocessing": {
                 key: getattr(self, key) for key in Preprocessing.model_fields if key != "outputs"
@@ -147,39 +150,3 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 def are_probabilities(scores: Tensor) -> Tensor:
     """[N]: which rows look like a softmax's output, possibly rounded, rather than logits."""
     return (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 0.02)
-
-
-def _parts(function: Any, depth: int = 4) -> list[Any]:
-    """A callable, and the objects that it can be seen to use, also through other callables."""
-    if isinstance(function, OnArrays):
-        function = function.function
-    if inspect.ismethod(function):
-        function = function.__self__
-    elif not callable(function) or isinstance(function, type):
-        return [function]
-    if isinstance(function, nn.Module) or not depth:
-        return [function]
-    if isinstance(function, functools.partial):
-        used = [function.func, *function.args, *function.keywords.values()]
-    elif inspect.isfunction(function):
-        names = inspect.getclosurevars(function)
-        scopes = sorted((dict(names.globals) | dict(names.nonlocals)).items())
-        used = [*(value for _, value in scopes), *(function.__defaults__ or ())]
-    else:
-        used = [*getattr(function, "__dict__", {}).values()]
-    return [function, *(part for value in used for part in _parts(value, depth - 1))]
-
-
-def _contents(function: Any) -> Iterator[object]:
-    for part in _parts(function):
-        if isinstance(part, nn.Module):
-            yield [type(module).__name__ for module in part.modules()]
-            yield from (*part.parameters(), *part.buffers())
-        elif isinstance(part, Tensor):
-            yield part
-        elif isinstance(part, np.ndarray):
-            yield part.tobytes()
-        elif inspect.isfunction(part):
-            code = part.__code__
-            yield code.co_code, code.co_names
-            yield [value for value in code.co_consts if isinstance(value, int | float | str)]
