@@ -14,6 +14,7 @@ from feint.core.classes import class_list
 from feint.core.errors import Refusal, validated
 from feint.core.settings import split_settings
 from feint.models import loading
+from feint.models.endpoints import is_endpoint, open_endpoint
 from feint.models.functions import OnArrays
 from feint.models.model import Model, ModelLike
 from feint.models.preprocessing import Preprocessing
@@ -48,9 +49,7 @@ class VictimOptions(Preprocessing):
         own = {key: getattr(self, key) for key in ("classes", "numpy")}
         own = {key: value for key, value in own.items() if value is not None}
         given = fields | own
-        if loading.is_endpoint(model):
-            from feint.models.endpoints import open_endpoint
-
+        if is_endpoint(model):
             found = replace(open_endpoint(str(model), self.endpoint | fields), **own)
             given |= {"endpoint": self.endpoint} if self.endpoint else {}
         else:

@@ -42,7 +42,7 @@ def held(function: Any) -> list[Any]:
     found: list[Any] = []
     level = list(seen.values())
     for _ in range(3):
-        inner = {}
+        inner: dict[int, Any] = {}
         for part in (part for part in level if not isinstance(part, nn.Module | type | ModuleType)):
             weights = [np.frombuffer(content, np.uint8) for content in learned(part)]
             if weights := weights or _named_arrays(part):

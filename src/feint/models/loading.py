@@ -18,6 +18,7 @@ from feint.core.errors import Halt, Refusal, describe, validated
 from feint.core.files import fingerprint
 from feint.core.settings import split_settings
 from feint.core.text import read_text
+from feint.models.endpoints import is_endpoint
 from feint.models.exported import from_onnx, from_pt2
 from feint.models.functions import declared, predictor
 from feint.models.libraries import from_timm, from_torchvision, from_transformers
@@ -39,10 +40,6 @@ class _Trained(BaseModel):
 
     checkpoint: Path
     size: Sides = None
-
-
-def is_endpoint(model: object) -> bool:
-    return isinstance(model, str) and bool(re.search(r"^\w+://|\.toml$", model, re.I))
 
 
 def load(model: ModelLike | Path, device: torch.device) -> Model:
