@@ -1,0 +1,1 @@
+"""`feint.bench`: whole tables of runs, from a TOML suite."""
