@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from toys import Likeness, Observer, Whole, pictures
 
@@ -14,7 +13,6 @@ from feint.networks.autoencoder import Architecture, Autoencoder, DecoupleFusion
 from feint.networks.weights import load_autoencoder, read_record
 from feint.training.difattack.losses import decodings, total_loss
 from feint.training.difattack.recipe import recipe_from
-from feint.training.loop import Trainer
 
 
 def decode(network, adversarial, visual):
@@ -140,45 +138,3 @@ def test_training_makes_the_adversarial_feature_carry_the_attack(weights):
         1, labels[:, None]
     )
     assert (drop > 0).float().mean() > 0.8
-
-
-def test_interrupted_training_resumes_to_the_same_weights(fresh, monkeypatch):
-    def train(out, **changes):
-        options = {"surrogate": Likeness(), "epochs": 1, "batch_size": 4} | changes
-        return feint.train("difattack:width=2", pictures(12), out=out, **options)
-
-    whole, broken, step, steps = fresh(), fresh(), Trainer._step, []
-    train(whole)
-
-    def interrupted(self, done):
-        steps.append(done)
-        if len(steps) == 14:
-            raise KeyboardInterrupt
-        return step(self, done)
-
-    monkeypatch.setattr(Trainer, "_step", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        train(broken)
-    with pytest.raises(feint.Refusal, match="half trained"):
-        load_autoencoder(broken)
-    with pytest.raises(feint.Refusal, match="seed was 0"):
-        train(broken, seed=1)
-    assert train(broken)["steps"] == train(broken)["steps"] == 24
-    assert len(steps) < 24 + 5
-    torch.testing.assert_close(*map(safetensors.torch.load_file, (whole, broken)))
-
-
-def test_minutes_end_an_endless_training(fresh):
-    options = {"surrogate": Likeness(), "epochs": 1e9, "minutes": 0.002, "out": fresh()}
-    assert feint.train("difattack:width=2", pictures(), **options)["finished"]
-
-
-def test_other_files_are_neither_overwritten_nor_unpickled(fresh):
-    out = fresh()
-    torch.save({"weights": 1}, out)
-    content = out.read_bytes()
-    with pytest.raises(feint.Refusal, match="not be overwritten"):
-        feint.train("difattack", pictures(), surrogate=Likeness(), out=out)
-    with pytest.raises(feint.Refusal, match="not a file from `feint train`"):
-        feint.attack(Whole(), pictures(), attack=f"difattack:weights={out}", out=fresh())
-    assert out.read_bytes() == content

@@ -12,8 +12,8 @@ from feint.defences.base import Defence
 
 _LEAST_MARGIN = 1e-3
 """Keeps the predicted class on top, which the paper's objective does not promise."""
-_REACH = 10.0
-"""How far the lesser logits may shift: as far as the paper's 100 steps of 0.1 would take them."""
+_DEEPEST = -10.0
+"""The lesser logits' shift where they should vanish: what the paper's 100 steps of 0.1 allow."""
 
 
 class AAA(Defence):
@@ -21,7 +21,7 @@ class AAA(Defence):
 
     The new logits u minimise |margin(u) - d*| + β |softmax(u)_c - p|, where d* is the misleading
     margin and p the confidence in the predicted class c. The paper takes 100 steps of Adam. Here
-    the minimum is computed directly, and reached as Adam would: the top two move by equal and
+    the minimum is computed directly: the top two move by equal and
     opposite amounts, and the others by a common one, none passing the runner-up.
     """
 
@@ -84,5 +84,5 @@ def _filled(logits: Tensor, total: Tensor) -> Tensor:
     """
     tails = logits.flip(1).logcumsumexp(1).flip(1)
     shifts = (total - torch.arange(logits.shape[1], device=logits.device)).log() - tails
-    shift = F.pad(shifts.nan_to_num(-_REACH), (0, 1), value=-_REACH).amax(1, True)
-    return (logits + shift.clamp(max=_REACH)).clamp(max=0)
+    shift = F.pad(shifts.nan_to_num(_DEEPEST), (0, 1), value=_DEEPEST).amax(1, True)
+    return (logits + shift).clamp(max=0)
