@@ -22,6 +22,7 @@ from PIL import Image
 from run import query_line
 
 import feint
+from feint.audit.options import Inputs
 
 LATENCY, CONNECTIONS = 0.05, 16
 TAGGER, THRESHOLD = HUB["resnet18"], 7
@@ -56,7 +57,7 @@ def tagging_server() -> web.Application:
         pixels = torch.from_numpy(np.array(Image.open(io.BytesIO(file.read())))) / 255
         with torch.no_grad():
             logits = module((pixels.permute(2, 0, 1)[None] - mean) / std)[0]
-        confidences, indices = (100 * torch.sigmoid((logits - 12) / 2)).sort(descending=True)
+        confidences, indices = (100 * torch.sigmoid((logits - 10) / 2)).sort(descending=True)
         found = [
             {"confidence": round(confidence, 4), "tag": {"en": words[index]}}
             for confidence, index in zip(confidences.tolist(), indices.tolist(), strict=True)
@@ -109,20 +110,20 @@ def throughput(counts: list[int], side: int, seconds: float) -> None:
 
 def tagging(attacks: list[str], images: int, port: int) -> None:
     goals = {"remove the top three": {"remove_top": 3}, "runner-up": {"target": "runner-up"}}
+    # Without labels, since the paper's goals are about whatever the service sees.
+    items = Inputs(**NIPS.options).read(NIPS.path).items[NIPS.half :][:images]
+    pixels = torch.stack([item.pixels((224, 224), 3) for item in items])
     with serving(tagging_server, port=port) as address:
         for attack in attacks:
             for goal, options in goals.items():
                 run = feint.attack(
                     f"{address}/v2/tags",
-                    NIPS.options["image_folder"],
+                    pixels,
                     out=RUNS / "report" / "tagging" / f"{attack}-{goal}-{images}".replace(" ", "-"),
                     attack=attack,
                     surrogate=SMALL if attack == "auto" else "none",
                     eps="12/255",
                     queries=500,
-                    size=224,
-                    skip=NIPS.half,
-                    limit=images,
                     endpoint={"rate": "inf", "timeout": 120},
                     **options,
                 )

@@ -25,6 +25,7 @@ LENGTH = "Inference-Header-Content-Length"
 
 
 def unpng(content):
+    Image.open(io.BytesIO(content)).verify()  # Only this checks the checksums.
     values = np.atleast_3d(np.array(Image.open(io.BytesIO(content), formats=["PNG"])))
     return (values.transpose(2, 0, 1) / np.float32(255))[None]
 

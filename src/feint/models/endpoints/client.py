@@ -192,8 +192,8 @@ class Client:
         self, call: Call, rows: list[int], images: Array, timeout: float
     ) -> list[Answer]:
         """One request, which is billed to `rows` unless it is known not to have left."""
-        request = call.format.request(images, self.link.credentials)
         await self.link.turn()
+        request = call.format.request(images, self.link.credentials)
         call.bill(rows)
         asked = time.monotonic()
         try:

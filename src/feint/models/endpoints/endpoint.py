@@ -61,7 +61,8 @@ class Endpoint:
 
     @property
     def parallel(self) -> int:
-        return self.connections * ((self.settings.batch or 32) if self.format.batches else 1)
+        """Without a stated batch, a request holds at least four images of up to 288 px."""
+        return self.connections * ((self.settings.batch or 4) if self.format.batches else 1)
 
     def requests(self, images: int) -> int:
         """Every try made alone, as many controls, and the batch that was split."""

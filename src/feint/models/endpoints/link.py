@@ -59,6 +59,7 @@ class Link:
         self._session = aiohttp.ClientSession(
             # Callers bound the connections. Many servers drop an idle one after five seconds.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            cookie_jar=aiohttp.DummyCookieJar(),
             headers={
                 "Accept": "application/json",
                 "Accept-Encoding": "identity",
@@ -75,6 +76,7 @@ class Link:
             while (wait := max(self._due - _BURST, self._paused_until) - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             self._due = max(self._due, time.monotonic()) + self._interval
+            await asyncio.sleep(0)  # The last request leaves before the next is prepared.
 
     async def exchange(self, url: str, request: Message, timeout: float) -> Message:
         """A POST, or without content a GET. Raises Halt where no request could fare better."""

@@ -1,15 +1,14 @@
 """What the wire formats share: images as PNG files or numbers, and answers in one form."""
 
-import io
 import json
+import struct
+import zlib
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from feint.core.answers import Answer
-from feint.core.errors import Refusal
 from feint.models.endpoints.credentials import Credentials
 from feint.models.endpoints.link import Message
 
@@ -39,17 +38,27 @@ def as_sent(images: Array, datatype: str) -> Array:
     """The values that travel. For files they are grey levels, [N, C, H, W]."""
     if datatype not in ("bytes", "uint8"):
         return np.ascontiguousarray(images, DTYPES[datatype])
-    return (images * 255 if datatype == "bytes" else images).round().clip(0, 255).astype("u1", "C")
+    levels, scale = np.empty(images.shape, np.uint8), 255 if datatype == "bytes" else 1
+    for image, out in zip(images, levels, strict=True):  # One at a time stays in the cache.
+        out[...] = np.rint(image * scale).clip(0, 255)
+    return levels
 
 
 def png(levels: Array) -> bytes:
-    if len(levels) not in (1, 3):
-        raise Refusal(f"an image of shape {list(levels.shape)} cannot be sent as a PNG file")
-    file = io.BytesIO()
-    image = Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
-    # Perturbed photographs hardly compress, and trying would limit the request rate.
-    image.save(file, "PNG", compress_level=0)
-    return file.getvalue()
+    """A PNG file without filters or compression, of which perturbed photographs need little.
+
+    Pillow tries its filters even when told not to compress, and that limits the request rate.
+    """
+    channels, height, width = levels.shape
+    rows = np.zeros((height, 1 + width * channels), np.uint8)  # Each begins with its filter, 0.
+    for channel, plane in enumerate(levels):
+        rows[:, 1 + channel :: channels] = plane
+    header = struct.pack(">2I5B", width, height, 8, {1: 0, 3: 2}[channels], 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 0), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
 
 
 def parse(content: bytes) -> Any:
