@@ -25,7 +25,8 @@ class BASES(QueryAttack[State]):
 
     A step costs two queries, and each query `steps` passes of every surrogate, so the paper stops
     at 50 queries: give a small --queries. `eta` is the change in a weight. The better of a
-    step's two images is kept, even if both are worse than the last.
+    step's two images is kept, even if both are worse than the last. Where the surrogates are
+    so simple that their attack converges, the method sends the same few images again and again.
 
     Departures: the margin leaves out the class in question, where the original sets its logit to
     zero, and has no floor. L2 runs step along the gradient rather than its sign. The

@@ -25,6 +25,8 @@ class State(Rows):
     loss: Tensor
     steepness: Tensor
     """[N]: the estimated squared length of the victim's gradient."""
+    moved: Tensor
+    """[N]: whether the last step changed the image."""
 
 
 class PRGF(QueryAttack[State]):
@@ -32,12 +34,14 @@ class PRGF(QueryAttack[State]):
 
     A step costs one pass of each surrogate, one query to measure how well their gradient agrees
     with the victim's, and one for the new image. It takes `probes` more unless they agree well,
-    and ten more at steps 0, 3, 10, 20 and so on. `step_size` is a share of the radius.
+    and ten more at steps 0, 3, 10, 20 and so on. `step_size` is a share of the radius, and for
+    L∞ at least a grey level.
 
     Departures: the published probes of 0.03 grey levels would round away, so these move each value
     by about `probe_levels`, and slopes are taken along the rounded probe. Several surrogates add
     their gradients. The loss is the log-odds, also for targeted runs, which the original lacks.
-    Its 50 probes are retuned to 10, and its optional low-resolution prior is left out.
+    Its 50 probes are retuned to 10, and its optional low-resolution prior is left out. A step
+    that changed nothing is followed by one without the prior, where the original repeats itself.
     """
 
     probes: PositiveInt = 10
@@ -50,7 +54,7 @@ class PRGF(QueryAttack[State]):
 
     def start(self, task: Task, ask: Ask) -> State:
         loss = task.goal.log_odds(task.clean_scores)
-        return State(task.clean, task.clean, loss, torch.zeros_like(loss))
+        return State(task.clean, task.clean, loss, torch.zeros_like(loss), ask.live)
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
         goal, threat, shape = task.goal, task.threat, task.clean.shape[1:]
@@ -72,7 +76,7 @@ class PRGF(QueryAttack[State]):
             noises = (task.draws.at(t, "norm", i).normal(*shape) for i in range(_NORM_PROBES))
             slopes = torch.stack([slope(noise)[0] for noise in noises])
             steepness = shape.numel() * slopes.square().mean(0)
-        along = slope(prior)[0]
+        along = slope(prior, state.moved)[0]
         prior = where(along < 0, -prior, prior)
         bias = prior_share(along.square() / steepness.clamp(min=1e-20), shape.numel(), self.probes)
 
@@ -86,14 +90,14 @@ class PRGF(QueryAttack[State]):
             fall, probe = slope(torch.addcmul(leaning, spread, noise), unsure)
             estimate.addcmul_(per_row(fall, probe), probe)
 
-        move = (
-            self.step_size
-            * threat.per_value(prior)
-            * threat.steepest(where(unsure, estimate, prior))
+        size = max(self.step_size * threat.per_value(prior), (threat.norm == "linf") / 255)
+        x = threat.clip(
+            state.x + size * threat.steepest(where(unsure, estimate, prior)), task.clean
         )
-        x = threat.clip(state.x + move, task.clean)
-        reply = ask(task.project(x))
-        return State(x, reply.pixels, goal.log_odds(reply.scores), steepness)
+        pixels = task.project(x)
+        moved = (pixels != state.pixels).flatten(1).any(1)
+        loss = torch.where(moved, goal.log_odds(ask(pixels, where=moved).scores), state.loss)
+        return State(x, pixels, loss, steepness, moved)
 
 
 def prior_share(agreement: Tensor, size: int, probes: int) -> Tensor:
