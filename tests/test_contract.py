@@ -140,10 +140,14 @@ def test_the_caller_is_left_as_found(audit):
 
 
 def test_results_do_not_depend_on_batch_size(audit):
-    first, *others = (
-        verdicts(audit(batch_size=size, eps="12/255", queries=40)[0]) for size in (None, 1, 4)
-    )
+    runs = [audit(batch_size=size, eps="12/255", queries=40)[0] for size in (None, 1, 4)]
+    first, *others = results = [verdicts(run) for run in runs]
+    for result in results:
+        for row, _ in result.values():
+            # The preflight is billed to whichever image finishes first.
+            row.pop("overhead_queries", None)
     assert others == [first, first]
+    assert len({spent(run) for run in runs}) == 1
 
 
 def test_a_constant_model_resists(audit):
