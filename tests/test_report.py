@@ -133,6 +133,7 @@ def test_the_curve_steps_where_images_fell(tmp_path):
     costs = [(0, "fooled", 10), (1, "fooled", 100), (2, "resisted", 1000), (3, "resisted", 1000)]
     rows = [(image, "square", status, {"queries": cost}) for image, status, cost in costs]
     source = report(released(tmp_path, rows)).read_text("utf-8")
+    assert "1 query 0% 10 queries 25% 100 queries 50% 1,000 queries 50%" in text(source, "queries")
     line = re.search(r'd="M([\d.]+) ([\d.]+)((?:H[\d.]+V[\d.]+)+)"', source)
     steps = np.array(re.findall(r"H([\d.]+)V([\d.]+)", line[3]), float) - np.array(
         line.group(1, 2), float
@@ -160,7 +161,7 @@ def test_the_gallery_shows_the_saved_files_and_their_difference(hostile, tmp_pat
         if row.adversarial_file and png(hostile.path / row.adversarial_file).equal(changed)
     )
     assert png(hostile.path / row.clean_file).equal(clean)
-    gain = 127 / (changed - clean).abs().max()
+    gain = 127 // (changed - clean).abs().max()
     assert (difference - 128 - gain * (changed - clean)).abs().max() <= 1
     for words in (row.image, CLASSES[row.label], CLASSES[row.prediction], "square", "rays"):
         assert words in text(page, "gallery")
@@ -221,7 +222,7 @@ def test_runs_side_by_side(tmp_path, monkeypatch):
     new = released(tmp_path / "new", square("fooled", "fooled"))
     page = report([old, new])
     assert page == Path("report.html") and "like for like" not in text(page)
-    assert text(page).startswith("Accuracy under attack runs from 0% for new (net) to 50% for old")
+    assert text(page).startswith("Accuracy under attack runs from 0% for new to 50% for old")
     other = released(tmp_path / "other", [(0, "rays", "fooled", {})], ["rays"])
     assert "differ in their attacks" in text(report([old, other]))
 

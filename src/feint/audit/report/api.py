@@ -64,7 +64,7 @@ def _page(runs: Sequence[Run]) -> str:
     subjects = subjects_of(runs)
     limits = [[*prose.untested(subject)] for subject in subjects]
     untested = {
-        line: [s.title for s, own in zip(subjects, limits, strict=True) if line in own]
+        line: [s.brief for s, own in zip(subjects, limits, strict=True) if line in own]
         for lines in limits
         for line in lines
     }

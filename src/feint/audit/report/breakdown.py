@@ -22,7 +22,7 @@ def robustness_curves(subjects: Sequence[Subject]) -> list[Chart]:
     charts = []
     for group in by_norm.values():
         ticks = {eps: s.radius(eps) for s in group for eps in s.settings["radii"]} | {0: "0"}
-        series = [Series(subject.title, _accuracies(subject)) for subject in group]
+        series = [Series(subject.brief, _accuracies(subject)) for subject in group]
         title = "Accuracy under attack, by radius"
         charts.append(Chart(title, Axis("radius", ticks=ticks), Axis("accuracy", "share"), series))
     return charts
@@ -47,9 +47,25 @@ def query_curves(subjects: Sequence[Subject]) -> list[Chart]:
                 lines[row.attack][0].append(row)
             named = {short(attack): line for attack, line in lines.items()}
             charts.append(
-                success_against_queries(subject.title, named if len(named) == len(lines) else lines)
+                success_against_queries(subject.brief, named if len(named) == len(lines) else lines)
             )
     return [chart for chart in charts if chart.series]
+
+
+def within_budgets(subject: Subject) -> dict[int, list[float | None]]:
+    """Each attack's success within 1, 10, 100 and so on queries, up to the run's budget."""
+    most = subject.settings["queries"]
+    budgets = dict.fromkeys([*(10**power for power in range(len(str(most)))), most])
+    attacked = [
+        [row for row in subject.rows if row.attack == name and row.status in ("fooled", "resisted")]
+        for name in subject.settings["attacks"]
+    ]
+
+    def success(rows: list[Row], budget: int) -> float | None:
+        fooled = sum(row.status == "fooled" and row.cost <= budget for row in rows)
+        return fooled / len(rows) if rows else None
+
+    return {budget: [success(rows, budget) for rows in attacked] for budget in budgets}
 
 
 @dataclass(frozen=True)
@@ -83,7 +99,7 @@ def class_tables(subjects: Sequence[Subject]) -> list[ClassTable]:
             )
             for rows in ranked
         ]
-        tables.append(ClassTable(subject.title, lines, len(groups) - len(lines)))
+        tables.append(ClassTable(subject.brief, lines, len(groups) - len(lines)))
     return [table for table in tables if table.lines]
 
 

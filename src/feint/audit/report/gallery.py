@@ -27,11 +27,12 @@ Results = list[tuple[Subject, Row]]
 @dataclass(frozen=True)
 class Attempt:
     title: str
+    victim: str | None
     outcome: str
     answer: str | None = None
     picture: str | None = None
     difference: str | None = None
-    gain: float = 1
+    gain: int = 1
 
 
 @dataclass(frozen=True)
@@ -85,23 +86,20 @@ def _shown(results: Results) -> Results:
 
 
 def _attempt(subject: Subject, row: Row, several: bool) -> Attempt:
-    title = short(row.attack)
-    title += f" from {short(row.surrogate)}" if row.surrogate else ""
-    title += f" on {subject.title}" if several else ""
-    title += ", white-box" if subject.white_box(row.surrogate) else ""
+    title, sources = short(row.attack), subject.settings["surrogate_sets"]
+    title += f" from {short(row.surrogate)}" if len(sources) > 1 else ""
+    title += " (white-box)" if subject.white_box(row.surrogate) else ""
+    victim = subject.brief if several else None
     cost = "" if subject.transfer else counted(row.cost, "query", "queries")
     if row.status != "fooled":
-        outcomes = {
-            "resisted": " ".join(["resisted", cost]),
-            "clean_error": "wrong before any attack",
-        }
-        return Attempt(title, outcomes.get(row.status, f"{row.status}: {row.reason}"))
+        outcomes = {"resisted": f"resisted {cost}", "clean_error": "wrong before any attack"}
+        return Attempt(title, victim, outcomes.get(row.status, f"{row.status}: {row.reason}"))
     clean, changed = (_read(subject.run.path, f) for f in (row.clean_file, row.adversarial_file))
     answer = subject.name(row.prediction)
     if not clean or not changed or clean.size != changed.size:
-        return Attempt(title, f"fooled into {answer}, but its files cannot be read")
+        return Attempt(title, victim, f"fooled into {answer}, but its files cannot be read")
     difference, gain = _amplified(clean, changed)
-    return Attempt(title, cost, answer, _preview(changed), _preview(difference), gain)
+    return Attempt(title, victim, cost, answer, _preview(changed), _preview(difference), gain)
 
 
 def _read(folder: Path, name: str | None) -> Image.Image | None:
@@ -121,14 +119,15 @@ def _preview_size(image: Image.Image) -> tuple[int, int]:
     return max(1, round(image.width * scale)), max(1, round(image.height * scale))
 
 
-def _amplified(clean: Image.Image, changed: Image.Image) -> tuple[Image.Image, float]:
+def _amplified(clean: Image.Image, changed: Image.Image) -> tuple[Image.Image, int]:
     """The difference around grey, stretched to the full range, and by how much."""
     # Averaging neighbours would cancel the very pattern that is to be seen.
     clean, changed = (
         image.resize(_preview_size(image), Image.Resampling.NEAREST) for image in (clean, changed)
     )
-    largest = max(ImageChops.difference(clean, changed).tobytes())
-    gain = 127 / max(largest, 1)
+    sizes = ImageChops.difference(clean, changed).histogram()
+    largest = max(level % 256 for level, count in enumerate(sizes) if count)
+    gain = max(1, 127 // max(largest, 1))
     return ImageChops.subtract(changed, clean, 1 / gain, 128), gain
 
 

@@ -51,7 +51,7 @@ def headline(subjects: Sequence[Subject]) -> str:
         return unfinished + sentence(subjects[0])
     judged = sorted(
         (
-            (s.verdict.robust_accuracy or 0, s.title)
+            (s.verdict.robust_accuracy or 0, s.brief)
             for s in subjects
             if s.verdict and has_verdict(s)
         ),
@@ -63,12 +63,19 @@ def headline(subjects: Sequence[Subject]) -> str:
     if low < high:
         text = f"runs from {percent(low)} for {weakest} to {percent(high)} for {strongest}"
     else:
-        text = f"is {percent(low)} for {weakest if len(judged) == 1 else f'all {len(judged)}'}"
-    if lacking := len(subjects) - len(judged):
+        whom = {1: weakest, 2: f"both {weakest} and {strongest}"}.get(len(judged))
+        text = f"is {percent(low)} for {whom or f'all {len(judged)}'}"
+    white_box = sum(bool(subject.rows) and not subject.deciding for subject in subjects)
+    if lacking := len(subjects) - len(judged) - white_box:
         text += f"; {lacking} of {len(subjects)} got no verdict"
     if errors := sum(subject.verdict.errors for subject in subjects if subject.verdict):
         text += f"; {counted(errors, 'result')} failed and could not be judged"
     return f"{unfinished}Accuracy under attack {text}."
+
+
+def shared_conditions(subjects: Sequence[Subject]) -> list[str]:
+    every = [subject.conditions for subject in subjects]
+    return [text for text in every[0] if all(text in own for own in every)]
 
 
 def unlike(subjects: Sequence[Subject]) -> list[str]:

@@ -16,6 +16,8 @@ class Subject:
     run: Run
     victim: str
     title: str
+    brief: str
+    """Only what tells it from the others."""
     verdicts: Sequence[Verdict]
     """One for each radius, the largest last."""
     summary: Sequence[Figures]
@@ -97,7 +99,7 @@ class Subject:
             f"{norm} within {self.radius()}",
             self.goal,
             "transfer, one try an example" if self.transfer else budget,
-            counted(len(settings["surrogates"]), "surrogate"),
+            counted(held, "surrogate") if (held := len(settings["surrogates"])) else "no surrogate",
         ]
         if self.white_box(None):
             found.append("white-box: a surrogate has the victim's weights")
@@ -118,17 +120,20 @@ def run_titles(runs: Sequence[Run]) -> list[str]:
 
 def subjects_of(runs: Sequence[Run]) -> list[Subject]:
     found = []
+    every = {model["name"] for run in runs for model in run.manifest["settings"]["victims"]}
     for run, folder in zip(runs, run_titles(runs), strict=True):
         victims = [record["name"] for record in run.manifest["settings"]["victims"]]
         verdicts, summary = sorted(run.verdicts, key=lambda one: one.eps or 0), run.summary
         shortened = Counter(map(short, victims))
         for victim in victims:
             title = short(victim) if shortened[short(victim)] == 1 else victim
+            title = title if len(runs) == 1 else f"{folder} ({title})"
             found.append(
                 Subject(
                     run,
                     victim,
-                    title if len(runs) == 1 else f"{folder} ({title})",
+                    title,
+                    folder if len(every) == 1 < len(runs) else title,
                     [verdict for verdict in verdicts if verdict.victim == victim],
                     [figures for figures in summary if figures.victim == victim],
                 )
