@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import pickle
 import re
 import sys
 import zipfile
@@ -83,7 +84,7 @@ def write_onnx(
 )
 def test_onnx(tmp_path, fresh, expected, form):
     path, out = write_onnx(tmp_path / "a model.ONNX", **form), fresh()
-    assert torch.equal(answer(load(path)), MODEL(PIXELS))
+    assert torch.equal(answer(pickle.loads(pickle.dumps(load(path)))), MODEL(PIXELS))
     assert outcomes(path, out=out) == expected
     assert feint.verify(out).ok
 
@@ -299,6 +300,21 @@ def test_a_transformers_folder(tmp_path, fresh):
     network.resnet.save_pretrained(tmp_path / "m")
     with pytest.raises(feint.Refusal, match="left random"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("import sys\nsys.exit(0)", r"ended the program .*line 2"), ("\n\n1 / 0", r"line 3.*Zero")],
+)
+def test_a_file_that_fails_to_load_says_where(tmp_path, source, message):
+    (tmp_path / "m.py").write_text(source)
+    with pytest.raises(feint.Refusal, match=message):
+        load(f"{tmp_path}/m.py:net")
+
+
+def test_an_endpoint_is_no_surrogate(tmp_path, fresh):
+    with pytest.raises(feint.Refusal, match="only be a victim"):
+        outcomes(MODEL, surrogate=f"{tmp_path}/absent.toml", out=fresh())
 
 
 def test_a_missing_extra_is_named(monkeypatch):

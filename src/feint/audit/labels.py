@@ -209,10 +209,16 @@ class Labelling:
         if own and matches:
             choices = " or ".join(f"{index} ({own.names[index]})" for index in matches[:4])
             raise Refusal(f"{role} '{name}' could be class {choices}: use the index")
-        titles = [own.title(index) for index in range(len(own))] if own else []
+        if not own:
+            raise Refusal(
+                f"{role} '{name}' is a name, but {victim.name} has only numbers for its "
+                f"{f'{victim.count} ' if victim.count else ''}classes: give all of their names in index order "
+                "with --classes, or use a class index"
+            )
+        titles = [own.title(index) for index in range(len(own))]
         close = difflib.get_close_matches(name, titles, 1)
         raise Refusal(
             f"{role} '{name}' does not name one class of {victim.name}"
-            + (f" (is it '{close[0]}'?)" if close else f" ({_some(titles)})" if titles else "")
+            + (f" (is it '{close[0]}'?)" if close else f" ({_some(titles)})")
             + ": use a class index, or give all of the model's class names with --classes"
         )

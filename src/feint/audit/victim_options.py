@@ -11,6 +11,7 @@ from torch import nn
 
 from feint.core.answers import Remote
 from feint.core.classes import class_list
+from feint.core.console import note
 from feint.core.errors import Refusal, validated
 from feint.core.settings import split_settings
 from feint.models import loading
@@ -54,6 +55,8 @@ class VictimOptions(Preprocessing):
             given |= {"endpoint": self.endpoint} if self.endpoint else {}
         else:
             found = _callable(replace(self._local(model, device), **given))
+            if self.endpoint:
+                note(f"{found.name} is no endpoint, so --endpoint does not apply to it.")
         return replace(found, given={**(found.given or {}), **given} or None)
 
     def _local(self, model: ModelLike, device: torch.device) -> Model:

@@ -116,6 +116,6 @@ def _read_rows(path: Path, columns: Columns) -> tuple[list[str], Iterator[tuple[
         raise Refusal(
             f"{path} has no header with a column 'file' (its widest row begins "
             f"{', '.join(header)[:200]}): add the line file,label, or name the columns with "
-            "--file-column and --label-column"
+            "--file-column and --label-column. A list of class names goes with --classes"
         )
     return header, ((line, row) for line, row in rows(separator) if line > -above and row != header)

@@ -24,6 +24,7 @@ _ONNX_TYPES = {
     "tensor(double)": torch.float64,
     "tensor(uint8)": torch.uint8,
 }
+Origin = tuple[Path, str | None, torch.device]
 _TRAINING = "was exported in training mode: call model.eval() before exporting it"
 
 
@@ -57,9 +58,12 @@ def _input_fields(path: Path, shape: Sequence[object], dtype: torch.dtype) -> di
 
 
 class OnnxFunction:
-    def __init__(self, session: Any, outputs: list[str], feeder: Feeder) -> None:
+    def __init__(self, session: Any, outputs: list[str], feeder: Feeder, origin: Origin) -> None:
         self._session, self._outputs, self.feeder = session, outputs, feeder
-        self._input = session.get_inputs()[0].name
+        self._input, self._origin = session.get_inputs()[0].name, origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, self._origin  # A session cannot be sent to a worker.
 
     def __call__(self, inputs: Tensor) -> Any:
         parts = []
@@ -73,6 +77,10 @@ class OnnxFunction:
         if values.dtype == object:
             return values.flatten().tolist()
         return torch.from_numpy(values).flatten(1) if values.ndim > 2 else torch.from_numpy(values)
+
+
+def _reopen(*origin: Any) -> Any:
+    return from_onnx(*origin).function
 
 
 def from_onnx(path: Path, output: str | None, device: torch.device) -> Model:
@@ -104,7 +112,7 @@ def from_onnx(path: Path, output: str | None, device: torch.device) -> Model:
     chosen = _choose_outputs(path, session.get_outputs(), output)
     names = [one.name for one in chosen]
     return Model(
-        OnnxFunction(session, names, Feeder(dtype, batch or 1, batch)),
+        OnnxFunction(session, names, Feeder(dtype, batch or 1, batch), (path, output, device)),
         classes=_width(chosen[0].shape) if len(chosen) == 1 else None,
         identity=fingerprint([digest, names]),
         **_input_fields(path, shape, dtype),

@@ -3,8 +3,10 @@
 import importlib.util
 import inspect
 import json
+import os
 import re
 import sys
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -71,9 +73,23 @@ def _from_text(text: str, device: torch.device) -> Model:
         model = _find(text, device)
     except (Refusal, Halt):
         raise
+    except SystemExit as error:
+        raise Refusal(
+            f"model '{text}' ended the program while it was loaded{_line(error, text)}: put its "
+            "script, such as argument parsing, under `if __name__ == '__main__':`"
+        ) from None
     except Exception as error:
-        raise Refusal(f"could not load model '{text}': {describe(error)}") from error
+        place = _line(error, text)
+        raise Refusal(f"could not load model '{text}'{place}: {describe(error)}") from error
     return replace(model, name=model.name or text)
+
+
+def _line(error: BaseException, text: str) -> str:
+    """Where in the user's own file an error arose, if it did."""
+    path = os.path.realpath(Path(text.rpartition(":")[0]).expanduser())
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == path]
+    return f" (line {lines[-1]})" if lines else ""
 
 
 def _find(text: str, device: torch.device) -> Model:
@@ -95,9 +111,13 @@ def _find(text: str, device: torch.device) -> Model:
         return _from_folder(folder.resolve())
     if text.lower().endswith(_WEIGHTS):
         raise Refusal(
-            f"'{text}' holds weights, but not their architecture: write timm:ARCHITECTURE "
-            f"--checkpoint {text}, or load them in a FILE.py"
+            f"'{text}' is not opened as a model, since that could run pickled code: write "
+            f"timm:ARCHITECTURE --checkpoint {text}, or load it in a FILE.py"
         )
+    if text.lower().endswith((".h5", ".keras", ".tflite", ".pb", ".pkl", ".joblib")):
+        raise Refusal(f"feint does not open '{text}': export it to ONNX, or load it in a FILE.py")
+    if text.endswith(".py"):
+        raise Refusal(f"name the model in '{text}', or the function that builds it: {text}:NAME")
     place, _, name = text.rpartition(":")
     if not place or not name:
         raise Refusal(f"cannot tell what model '{text}' is: write {_FORMS}")
@@ -153,7 +173,7 @@ def _from_python(place: str, name: str) -> Model:
     if not is_model and _takes_no_arguments(found):
         found = found()
     if not isinstance(found, Model) and not callable(predictor(found)):
-        raise Refusal(f"'{place}:{name}' gave a {type(found).__name__}, which is not a model")
+        raise Refusal(f"'{place}:{name}' is of type {type(found).__name__}, which is not a model")
     origin = namespace.get("__file__")
     return replace(
         found if isinstance(found, Model) else Model(found),
