@@ -176,6 +176,14 @@ def test_it_works_inside_an_event_loop_and_after_closing(serve):
     assert labels(ask(IMAGES)) == BEST
 
 
+def test_a_local_server_is_not_reached_through_a_proxy(serve, monkeypatch):
+    proxy = serve(s.MLflow())
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
+    monkeypatch.setenv("no_proxy", "")
+    assert labels(connect(serve(s.MLflow()))(IMAGES)) == BEST
+    assert not proxy.sockets
+
+
 @pytest.fixture
 def token(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", f"{SECRET}\r\n")

@@ -82,6 +82,13 @@ def test_images_arrive_unchanged_and_answers_come_back_in_order(name, serve):
     assert ask.model.outputs == ("tags" if name == "imagga" else None)
 
 
+def test_one_path_of_a_preset_can_be_changed_alone(serve):
+    reply = {"result": {"tags": [{"confidence": 50, "tag": {"de": "Katze"}}]}}
+    format = s.Custom(lambda *_: reply, s.Imagga().images)
+    ask = connect(serve(format), preset="imagga", labels="result.tags.*.tag.de")
+    assert ask(IMAGES[:1]).replies == [{"Katze": 0.5}]
+
+
 def test_metadata_gives_the_size(serve):
     model = connect(serve(s.OpenInference(shape=(-1, 12, 16, 3)))).model
     assert (model.size, model.channels, model.layout) == ((12, 16), 3, "nhwc")

@@ -1,23 +1,29 @@
 """Whole runs against endpoints that fail, seen from the server and from the run folder."""
 
+import base64
 import itertools
+import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import stand_ins as s
-from endpoint_tools import QUICK, SECRET, always, serve  # noqa: F401
+from endpoint_tools import QUICK, SECRET, always, connect, serve  # noqa: F401
 from toys import Whole, pictures, spent, verdicts
 from typer.testing import CliRunner
 
 import feint
 from feint.cli.app import app
 from feint.core.errors import Halt
+from feint.models.endpoints.presets import PRESETS
+from feint.models.endpoints.settings import Settings
 
 # ruff: noqa: F811
 
@@ -167,6 +173,30 @@ def test_the_total_cap_holds_with_retries(serve, fresh):
             server.url, IMAGES, out=fresh(), endpoint=QUICK, max_total_queries=60, **OPTIONS
         )
     assert 60 - len(IMAGES) < len(server.seen) <= 60
+
+
+def test_the_manual_s_examples_work(serve, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parent.parent / "docs" / "endpoints.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHOP_TOKEN", SECRET)
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(example.replace("http://127.0.0.1:5000/invocations", serve(s.MLflow()).url), {})
+    assert "square" in capsys.readouterr().out
+
+    (example,) = re.findall(r"```toml\n(.*?)```", page, re.S)
+    Path("shop.toml").write_text(example)
+    (reply,) = re.findall(r"```json\n(.*?)```", page, re.S)
+    server = serve(
+        s.Custom(
+            lambda *_: json.loads(reply),
+            lambda request: s.unpng(base64.b64decode(request.json()["image"]["content"])),
+        )
+    )
+    assert connect("shop.toml", url=server.url)(IMAGES[:1]).replies == [
+        {"boot": 0.91, "clog": 0.06}
+    ]
+    assert server.requests[0][1]["X-Api-Key"] == SECRET
+    assert [name for name in (*Settings.model_fields, *PRESETS) if f"`{name}`" not in page] == []
 
 
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")

@@ -229,7 +229,7 @@ class Client:
         url = self._settings.url
         if failure.kind == "busy":
             return Halt(f"{url} stays too busy ({failure}): lower rate or connections")
-        return Halt(f"{url} does not answer ({failure}): check that the server is up")
+        return Halt(f"{url} does not answer ({failure}): check the URL, and that the server is up")
 
 
 async def _together(jobs: Iterable[Any]) -> None:

@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from feint.core.console import note
 from feint.core.errors import Halt
 from feint.models.endpoints.credentials import Credentials
 from feint.models.endpoints.settings import Settings
@@ -49,12 +48,9 @@ class Link:
         self._due = self._paused_until = 0.0
         self._queue = asyncio.Lock()
         parts = urlsplit(settings.url)
-        local = _is_loopback(parts.hostname or "")
-        direct = local or urllib.request.proxy_bypass(parts.netloc)
+        direct = is_local(settings.url) or urllib.request.proxy_bypass(parts.netloc)
         self._proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
         self.credentials = Credentials(settings, urlsplit(self._proxy or "").password)
-        if settings.token_env and parts.scheme == "http" and not local:
-            note(f"The token travels to {parts.hostname} unencrypted: https would protect it.")
         self._query = self.credentials.fill(settings.query)
         self._session = aiohttp.ClientSession(
             # Callers bound the connections. Many servers drop an idle one after five seconds.
@@ -94,10 +90,10 @@ class Link:
                 if response.status >= 300:
                     raise await self._rejection(response)
                 return Message(await self._read(response), response.headers)
-        except aiohttp.ClientSSLError as error:
+        except aiohttp.ClientConnectorCertificateError as error:
             raise Halt(
-                f"no secure connection to {url}: {self.credentials.safe(str(error.os_error))}. "
-                "Check the scheme, or name your own certificate authority in SSL_CERT_FILE"
+                f"the certificate of {url} is not trusted ({error.certificate_error}): if it is "
+                "your own, name its authority's file in SSL_CERT_FILE"
             ) from None
         except (
             aiohttp.ClientConnectorError,
@@ -178,7 +174,8 @@ def _retry_after(value: str) -> float:
         return 0
 
 
-def _is_loopback(host: str) -> bool:
+def is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from feint.core.classes import class_list
+from feint.core.console import note
 from feint.core.errors import Refusal, validated
 from feint.core.files import fingerprint
 from feint.core.text import read_text
@@ -15,6 +16,7 @@ from feint.models.endpoints import is_url
 from feint.models.endpoints.credentials import Credentials
 from feint.models.endpoints.endpoint import Endpoint
 from feint.models.endpoints.inference import OpenInference
+from feint.models.endpoints.link import is_local
 from feint.models.endpoints.mapping import Mapped
 from feint.models.endpoints.presets import merged, with_preset
 from feint.models.endpoints.settings import Settings, Transport, checked_url, plain
@@ -57,6 +59,12 @@ def _model(description: _Description, path: Path | None) -> Model:
     if description.classes is not None:
         fields["classes"] = class_list(description.classes, path and path.parent)
     Credentials(settings)  # A missing token is refused before anything is recorded.
+    if (
+        settings.token_env
+        and settings.url.lower().startswith("http:")
+        and not is_local(settings.url)
+    ):
+        note(f"The token travels to {settings.url} unencrypted: https would protect it.")
     endpoint, identity = Endpoint(settings), [settings.meaning()]
     try:
         if settings.preset == "open-inference":
@@ -75,9 +83,14 @@ def _model(description: _Description, path: Path | None) -> Model:
         fields = {"range": (0, 255)} | fields
         if fields["range"] != (0, 255) or fields.keys() & {"mean", "std"}:
             raise Refusal("uint8 holds only grey levels: leave out mean, std and range")
+    name = settings.name or settings.url
+    note(
+        f"{name}: preset={settings.preset}, rate={settings.rate:g} requests a second, "
+        f"connections={settings.connections}. --endpoint changes them."
+    )
     return Model(
         endpoint,
-        name=settings.name or settings.url,
+        name=name,
         source=str(path or settings.url),
         identity=fingerprint([json.dumps(identity, sort_keys=True)]),
         **fields,

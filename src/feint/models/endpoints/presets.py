@@ -65,12 +65,12 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_preset(given: dict[str, Any]) -> dict[str, Any]:
-    """The user's settings over the preset's. Their own request, or reply, replaces its whole."""
+    """The user's settings over the preset's. A request of their own replaces its whole."""
     body = given.get("body")
     own_request = "upload" in given or holds(body, IMAGE) or holds(body, IMAGES)
     own_reply = "labels" in given or "scores" in given
     name = _choose(given, own_request, own_reply)
-    replaced = ["body", "upload"] * own_request + ["labels", "scores"] * own_reply
+    replaced = ["body", "upload"] * own_request
     implied = {k: v for k, v in PRESETS[name].settings.items() if k not in replaced}
     if plain(given.get("encoding")) == "base64":
         implied.pop("layout", None)
