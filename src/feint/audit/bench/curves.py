@@ -14,12 +14,12 @@ def _success(cells: Sequence[Cell]) -> tuple[float, Interval | None] | None:
     if len(cells) > 1:
         return mean[:2] if (mean := mean_success(cells)) else None
     found = cells[0].figures
-    return found and (found.success_rate or 0, found.success_interval)
+    return (found.success_rate or 0, found.success_interval) if found else None
 
 
 def _queries(cells: Sequence[Cell]) -> tuple[float, Interval | None] | None:
     found = cells[0].figures
-    return found and (found.mean_queries or 0, cells[0].queries_interval)
+    return (found.mean_queries or 0, cells[0].queries_interval) if found else None
 
 
 def curves(table: Table, cells: Sequence[Cell]) -> Iterator[Chart]:

@@ -87,6 +87,8 @@ def trials(table: Table) -> list[Trial]:
     for key, plural in _GRID_KEYS.items():
         if key in table.options or key in table.sweep:
             raise Refusal(f"'{key}' is one of the grid's sides: list it under '{plural}'")
+    if table.options.get("surrogate_data") and table.options.get("label_base"):
+        raise Refusal("label_base holds only for `images`: with surrogate_data, count from 0")
     lines = [contender.name or contender.attack for contender in table.attacks]
     for kind, names in (("attack", lines), ("goal", table.goals), ("defence", table.defences)):
         name, count = Counter(map(str, names)).most_common(1)[0]

@@ -65,7 +65,7 @@ class Subject:
         return radius(self.settings["eps"] if eps is None else eps, self.settings["norm"])
 
     def name(self, label: int | str | None) -> str:
-        return "no class" if label is None else self.run.class_name(self.victim, label)
+        return "no class" if label is None else self.run.class_name(self.victim, label)[:100]
 
     @property
     def defences(self) -> str:
