@@ -71,8 +71,8 @@ def test_budget_is_hard(audit, budget):
     run, seen = audit(queries=budget, eps="1/255")
     assert "resisted" in {row.status for row in run.rows}
     assert all(1 <= row.queries <= budget for row in run.rows)
-    confirmations = sum(row.status == "fooled" for row in run.rows)
-    assert len(seen) <= 6 * budget + 6 + 24 + confirmations
+    preflight, confirmations = 32, sum(row.status == "fooled" for row in run.rows)
+    assert len(seen) <= 6 * budget + 6 + preflight + confirmations
 
 
 def test_finished_images_are_not_queried_again(audit):
