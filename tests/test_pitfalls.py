@@ -127,8 +127,8 @@ def test_query_attacks_seldom_repeat_themselves(audit, every):
         queries = sum(row.queries for row in run.rows)
         if distinct < 0.75 * queries:
             wasteful[name] = distinct, queries
-    # These two return to the same image once their search has settled.
-    assert set(wasteful) <= {"bases", "p-rgf"}, wasteful
+    # BASES sends the same image again once its inner attack has converged.
+    assert set(wasteful) <= {"bases"}, wasteful
 
 
 def test_photographs_are_saved_as_the_pixels_that_were_judged(audit, tmp_path):

@@ -211,9 +211,9 @@ class Labelling:
             raise Refusal(f"{role} '{name}' could be class {choices}: use the index")
         if not own:
             raise Refusal(
-                f"{role} '{name}' is a name, but {victim.name} has only numbers for its "
-                f"{f'{victim.count} ' if victim.count else ''}classes: give all of their names in index order "
-                "with --classes, or use a class index"
+                f"{role} '{name}' is a name, but {victim.name} has only numbers for its classes: "
+                f"give all {victim.count or 'their'} names in index order with --classes, "
+                "or use a class index"
             )
         titles = [own.title(index) for index in range(len(own))]
         close = difflib.get_close_matches(name, titles, 1)
