@@ -144,6 +144,7 @@ def test_pt2(tmp_path, fresh, expected, batch):
     path, out = export(tmp_path / "m.pt2", MODEL, batch), fresh()
     assert outcomes(path, out=out) == expected
     assert feint.verify(out).ok
+    assert torch.equal(answer(pickle.loads(pickle.dumps(load(path)))), MODEL(PIXELS))
     network = convnet().eval()
     path = export(tmp_path / "s.pt2", network, batch)
     for surrogate in (path, network):

@@ -1,10 +1,11 @@
 """Models exported as a graph: ONNX files, and the `.pt2` files of torch.export."""
 
+import copy
 import io
 import json
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,8 @@ _ONNX_TYPES = {
     "tensor(double)": torch.float64,
     "tensor(uint8)": torch.uint8,
 }
-Origin = tuple[Path, str | None, torch.device]
+Origin = tuple[Any, ...]
+"""A loader, and its arguments."""
 _TRAINING = "was exported in training mode: call model.eval() before exporting it"
 
 
@@ -63,7 +65,7 @@ class OnnxFunction:
         self._input, self._origin = session.get_inputs()[0].name, origin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, self._origin  # A session cannot be sent to a worker.
+        return _reopen, self._origin
 
     def __call__(self, inputs: Tensor) -> Any:
         parts = []
@@ -79,8 +81,9 @@ class OnnxFunction:
         return torch.from_numpy(values).flatten(1) if values.ndim > 2 else torch.from_numpy(values)
 
 
-def _reopen(*origin: Any) -> Any:
-    return from_onnx(*origin).function
+def _reopen(loader: Callable[..., Model], *arguments: Any) -> Any:
+    """Neither a session nor a program can be pickled for a worker, which opens the file again."""
+    return loader(*arguments).function
 
 
 def from_onnx(path: Path, output: str | None, device: torch.device) -> Model:
@@ -112,7 +115,9 @@ def from_onnx(path: Path, output: str | None, device: torch.device) -> Model:
     chosen = _choose_outputs(path, session.get_outputs(), output)
     names = [one.name for one in chosen]
     return Model(
-        OnnxFunction(session, names, Feeder(dtype, batch or 1, batch), (path, output, device)),
+        OnnxFunction(
+            session, names, Feeder(dtype, batch or 1, batch), (from_onnx, path, output, device)
+        ),
         classes=_width(chosen[0].shape) if len(chosen) == 1 else None,
         identity=fingerprint([digest, names]),
         **_input_fields(path, shape, dtype),
@@ -147,9 +152,15 @@ def _choose_outputs(path: Path, outputs: Sequence[Any], name: str | None) -> lis
 class Program(nn.Module):
     """An exported program that behaves as a module does, at any batch size."""
 
-    def __init__(self, graph: nn.Module, feeder: Feeder) -> None:
+    def __init__(self, graph: nn.Module, feeder: Feeder, origin: Origin) -> None:
         super().__init__()
-        self.graph, self.feeder = graph, feeder
+        self.graph, self.feeder, self._origin = graph, feeder, origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, self._origin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return Program(copy.deepcopy(self.graph, memo), self.feeder, self._origin)
 
     def train(self, mode: bool = True) -> Self:
         return self  # The mode was fixed by the export, and the graph raises if asked to change.
@@ -183,7 +194,8 @@ def from_pt2(path: Path, device: torch.device) -> Model:
         # Export reports 2 as the least of any free dimension, but 1 works.
         fewest = int(limits.lower) if limits.lower > 2 else 1
         most = int(limits.upper) if limits.upper.is_Integer else None
-    module = Program(program.module(check_guards=False), Feeder(example.dtype, fewest, most))
+    feeder = Feeder(example.dtype, fewest, most)
+    module = Program(program.module(check_guards=False), feeder, (from_pt2, path, device))
     return Model(
         module,
         identity=fingerprint(
@@ -211,8 +223,8 @@ def _without_pickles(path: Path, device: torch.device) -> io.BytesIO:
             return {"type": device.type, "index": device.index}
         return entry
 
-    copy = io.BytesIO()
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(copy, "w") as target:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(archive, "w") as target:
         members = {name.partition("/")[2]: name for name in source.namelist()}
         described = [
             "models/model.json",
@@ -229,5 +241,5 @@ def _without_pickles(path: Path, device: torch.device) -> io.BytesIO:
             elif re.fullmatch(raw, name):
                 target.writestr(f"model/{name}", source.read(member))
         target.writestr("model/data/sample_inputs/model.pt", b"")
-    copy.seek(0)
-    return copy
+    archive.seek(0)
+    return archive
