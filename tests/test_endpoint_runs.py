@@ -120,6 +120,7 @@ def test_an_image_that_the_server_fails_on_is_an_error_and_not_resisted(local, s
 
 def die(request):
     request.server.stop()
+    request.close_connection = True
 
 
 def expire(request):
@@ -142,10 +143,12 @@ def test_a_dead_server_or_a_bad_token_stops_the_run_resumably(
     assert kept.items() <= local.items()
 
     server.stop()
+    before = len(server.seen)
     server = serve(s.MLflow(), port=server.server_port)
     resumed = CliRunner().invoke(app, command(server.url, "--endpoint", "connections=1,batch=2"))
     assert resumed.exit_code == 0
     assert outcomes(feint.Run.open(tmp_path / "run")) == local
+    assert spent(feint.Run.open(tmp_path / "run")) == before + len(server.seen)
     assert server.requests[0][1]["Authorization"] == f"Bearer {SECRET}"
     assert "Zq81" not in stopped.output + resumed.output
 
