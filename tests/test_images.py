@@ -304,6 +304,9 @@ def test_paths_records_and_pairs_in_lists(folder):
     check([[pixels, label] for pixels, label in zip(PIXELS, LABELS, strict=True)])
     with pytest.raises(feint.Refusal, match=r"its \.dataset"):
         check(torch.utils.data.DataLoader(PIXELS))
+    with pytest.raises(feint.Refusal, match="two arguments"):
+        check((PIXELS, LABELS))
+    assert torch.equal(Inputs().read(to_picture(PIXELS[0])).items[0].pixels(None, 3), PIXELS[0])
 
 
 def test_a_dataset_with_a_corrupt_file(tmp_path, fresh):

@@ -15,6 +15,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import torchvision
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from toys import Whole, convnet, pictures
@@ -253,6 +254,14 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path, trained):
         load(MODEL, checkpoint=path)
 
 
+def test_a_torchvision_checkpoint(tmp_path):
+    network = torchvision.models.squeezenet1_1(num_classes=3).eval()
+    torch.save(network.state_dict(), tmp_path / "m.pth")
+    model = load("torchvision:squeezenet1_1", checkpoint=tmp_path / "m.pth", size=32)
+    assert (model.classes, model.size) == (3, (32, 32))
+    assert torch.equal(answer(model), network(model.preprocess(PIXELS)))
+
+
 def test_a_grey_transformer_at_its_own_size(tmp_path):
     network = timm.create_model("test_vit", num_classes=2, in_chans=1, img_size=32).eval()
     safetensors.torch.save_file(network.state_dict(), tmp_path / "m.safetensors")
@@ -311,6 +320,11 @@ def test_a_file_that_fails_to_load_says_where(tmp_path, source, message):
     (tmp_path / "m.py").write_text(source)
     with pytest.raises(feint.Refusal, match=message):
         load(f"{tmp_path}/m.py:net")
+
+
+def test_a_class_is_no_model():
+    with pytest.raises(feint.Refusal, match="an instance"):
+        load(Whole)
 
 
 def test_an_endpoint_is_no_surrogate(tmp_path, fresh):

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from feint.core.errors import Refusal, describe
 from feint.data.arrays import from_sequence
 from feint.data.arrays import with_column as with_column
@@ -41,6 +43,10 @@ def read_images(
         if Path(labels).suffix.lower() not in (*TABLES, ".txt", *_WORKBOOKS):
             raise Refusal(f"--labels takes a CSV with the columns file,label, not '{labels}'")
         images, folder, labels = labels, folder or Path(images).expanduser(), None
+    if isinstance(images, Image.Image):
+        images = [images]
+    if isinstance(images, tuple) and len(images) == 2 and getattr(images[0], "ndim", 0) == 4:
+        raise Refusal("give the images and their labels as two arguments, not as a pair")
     if isinstance(images, ImageSet):
         found = images
     elif isinstance(images, str | Path):

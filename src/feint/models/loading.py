@@ -55,6 +55,8 @@ def load(model: ModelLike | Path, device: torch.device) -> Model:
     given, function = model.function, predictor(model.function)
     if not callable(function):
         raise Refusal(f"a {type(function).__name__} is no model: give a callable, or {_FORMS}")
+    if isinstance(function, type) and issubclass(function, nn.Module):
+        raise Refusal(f"{function.__name__} is a class: give an instance of it, with its weights")
     fields = declared(function)
     if isinstance(classes := getattr(function, "classes", None), list | tuple | int):
         fields["classes"] = classes or None
