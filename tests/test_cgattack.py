@@ -63,7 +63,7 @@ def test_the_trained_flow_beats_its_untrained_self(untrained, fresh, target):
     trained = fresh()
     train(
         trained,
-        "learning_rate=0.01,temperature=1" + (f",target={target}" if target else ""),
+        "learning_rate=0.01" + (f",target={target}" if target else ""),
         epochs=12,
     )
     options = {"eps": "16/255", "queries": 1, "target": target, "surrogate": "none"}

@@ -27,7 +27,7 @@ class Recipe(BaseRecipe):
     """The surrogates' index of the class to reach. Without it the flow is untargeted."""
     kappa: NonNegativeFloat = 5.0
     """The margin beyond which a surrogate counts as fooled enough."""
-    temperature: PositiveFloat = 4.0
+    temperature: PositiveFloat = 1.0
     """The weight of the entropy of one value, beside the margin."""
     learning_rate: PositiveFloat = 2e-3
 
