@@ -88,7 +88,8 @@ class _Reader(nn.Module):
         self.up = nn.ModuleList(unit(inputs * width, width) for inputs in (2, 3, 2))
 
     def forward(self, images: Tensor) -> Context:
-        maps, context = [2 * images - 1], []
+        maps = [2 * images - 1]
+        context: list[Tensor] = []
         for stage in self.down:
             maps.append(stage(maps[-1]))
         for stage, skip in zip(self.up, reversed(maps), strict=False):
