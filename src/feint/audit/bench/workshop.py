@@ -97,7 +97,8 @@ class Workshop:
     def record(self, training: Training) -> dict[str, Any]:
         """The weights file's record, once it is trained."""
         if training not in self._trained:
-            note(f"Training {training.what}.")
+            if not self._weights(training).exists():
+                note(f"Training {training.what}.")
             try:
                 self._trained[training] = train(
                     training.what,
