@@ -90,7 +90,7 @@ def test_a_lucky_answer_is_not_a_success(audit):
 
 def test_a_noisy_victim_is_confirmed_ten_times(audit):
     run = audit(lambda x: MODEL(x) + 0.05 * torch.rand(len(x), 4))
-    assert min(row.overhead_queries for row in run.rows if row.status == "fooled") == 1 + 10
+    assert min(row.overhead_queries for row in run.rows if row.status == "fooled") == 7 + 10
 
 
 def test_models_that_view_or_overwrite_their_input(audit):

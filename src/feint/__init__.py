@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from feint.audit.api import attack as attack
     from feint.audit.api import transfer as transfer
+    from feint.audit.bench.api import bench as bench
     from feint.audit.catalogue import list as list
     from feint.audit.demo import demo as demo
+    from feint.audit.report.api import report as report
     from feint.audit.run import Run as Run
     from feint.audit.train import train as train
     from feint.audit.verify import verify as verify
@@ -24,24 +26,15 @@ _HOMES = {
     "demo": "audit.demo",
     "train": "audit.train",
     "verify": "audit.verify",
+    "bench": "audit.bench.api",
+    "report": "audit.report.api",
     "load": "audit.victim_options",
     "Run": "audit.run",
     "Halt": "core.errors",
     "Refusal": "core.errors",
     "Model": "models.model",
 }
-__all__ = [
-    "Halt",
-    "Model",
-    "Refusal",
-    "Run",
-    "attack",
-    "demo",
-    "load",
-    "train",
-    "transfer",
-    "verify",
-]
+__all__ = [name for name in _HOMES if name != "list"]  # `import *` must not hide the builtin.
 
 
 def __getattr__(name: str) -> Any:

@@ -55,7 +55,7 @@ def run_on_cluster(
     gpus = 0 if str(plan.options.device) == "cpu" else int(resources.get("GPU", 0))
     count = plan.options.workers or gpus or int(resources.get("CPU", 1))
     # Each worker needs a connection of its own, and the endpoint's limit is for all together.
-    count = min([count, *(v.remote.parallel for v in plan.victims if v.remote)])
+    count = min([count, *(v.remote.connections for v in plan.victims if v.remote)])
     waiting = collections.deque(
         (span, 0) for span in pending_spans(plan, store.done, allowance, count)
     )

@@ -8,20 +8,20 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
 )
 
 from feint.audit.victim_options import VictimOptions
 from feint.core.errors import Refusal, describe
+from feint.data.columns import Columns
 from feint.data.images import ImageSet, Size
 from feint.data.reading import read_images
-from feint.data.tables import Columns
 from feint.models.loading import load
 from feint.models.model import Model, ModelLike
 from feint.models.preprocessing import Sides
@@ -39,26 +39,19 @@ class Inputs(BaseModel):
 
     surrogate: Annotated[list[Any], BeforeValidator(listed)] = []
     eps: float | str | None = None
-    norm: str = "linf"
+    norm: Annotated[str, AfterValidator(str.lower)] = "linf"
     limit: PositiveInt | None = None
     skip: NonNegativeInt = 0
     seed: int = 0
     batch_size: PositiveInt | None = None
     device: Any = None
     size: Sides = None
-    channels: int | None = None
+    channels: Annotated[Literal[1, 3] | None, BeforeValidator(lambda n: n and int(n))] = None
     file_column: str | None = None
     label_column: str | None = None
     target_column: str | None = None
     image_folder: Path | None = None
     label_base: int = 0
-
-    @field_validator("channels")
-    @classmethod
-    def _grey_or_colour(cls, channels: int | None) -> int | None:
-        if channels not in (None, 1, 3):
-            raise ValueError("must be 1 or 3")
-        return channels
 
     def read(self, images: Any, labels: Any = None) -> ImageSet:
         columns = Columns(self.file_column, self.label_column, self.target_column)

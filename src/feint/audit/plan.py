@@ -91,6 +91,18 @@ class Plan:
     def rows(self) -> int:
         return len(self.pictures.chosen.items) * len(self.victims) * len(self.jobs)
 
+    def check_shape(self, shape: torch.Size) -> None:
+        """Surrogates were fitted to the first image, and a folder may hold other sizes."""
+        others = () if shape == self.pictures.shape else self.jobs
+        for surrogate in {one for job in others for one in job.surrogates}:
+            try:
+                surrogate.check(shape, self.device)
+            except Exception as error:
+                raise Refusal(
+                    f"surrogate {surrogate.name} fails on {list(shape)} images "
+                    f"({describe(error)}): give --size and a new --out, so that all have one size"
+                ) from error
+
     def manifest(self) -> dict[str, Any]:
         """A run resumes only where all of `settings` is the same."""
         options, radii = self.options, [threat.eps for threat in self.threats]

@@ -105,3 +105,8 @@ class Run:
             for f in self.summary
         )
         return f"Run('{self.path}')" + "".join(lines)
+
+    def _repr_html_(self) -> str:
+        from feint.audit.report.api import notebook_table
+
+        return notebook_table(self)

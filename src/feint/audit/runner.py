@@ -85,7 +85,8 @@ class Runner:
                 continue
             for engagement in self._engagements:
                 self._close(engagement, item, {"status": "error", "reason": pixels})
-        for group in by_shape.values():
+        for shape, group in by_shape.items():
+            self._plan.check_shape(shape)
             members, images = zip(*group, strict=True)
             yield Cohort(members, torch.stack(images).to(self._plan.device))
 

@@ -1,5 +1,6 @@
 """The clean check: which images are worth attacking, and towards what."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from feint.data.images import Item
 from feint.models.vocabulary import NOTHING
 
 Fields = dict[str, Any]
+_VOTES = 7
 
 
 def screen(
@@ -30,6 +32,15 @@ def screen(
                 sink.owe(engagement.victim.name, item.name, spent)
 
     reply, faults = check(False)
+    if engagement.line.random and any(item.label is None for item in items):
+        # One draw would make a label that the clean image itself could be said to overturn.
+        replies, more = zip(*(check(False) for _ in range(_VOTES - 1)), strict=True)
+        faults = dict(ChainMap(faults, *more))
+        usual = torch.stack([one.label for one in (reply, *replies)]).mode(0).values
+        free = usual.new_tensor([item.label is None for item in items]).bool()
+        for one in replies:
+            rows = (free & (one.label == usual) & (reply.label != usual)).nonzero()[:, 0]
+            reply.fill(rows, one[rows])
     defended, later = check(True) if engagement.afterwards else (reply, {})
     judged = [
         _judge(engagement, item, reply[row : row + 1], answer, (later | faults).get(row))

@@ -11,6 +11,7 @@ import filelock
 from rich.progress import Progress, TaskID
 from torch import Tensor
 
+from feint.audit.report.api import report
 from feint.audit.run import MANIFEST, RESULTS, SUMMARY, Run, read_manifest, read_rows
 from feint.audit.summary import Key, Row
 from feint.core.errors import Halt, Refusal, describe
@@ -151,3 +152,4 @@ def _check(folder: Path, manifest: dict[str, Any]) -> None:
 
 def _write_summary(run: Run) -> None:
     write_whole(run.path / SUMMARY, json.dumps(run.overview(), indent=2).encode())
+    report(run)

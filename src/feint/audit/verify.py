@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,9 @@ from feint.audit.options import choose_device, own_torch_state
 from feint.audit.run import Run
 from feint.audit.summary import Row
 from feint.audit.victim_options import VictimOptions, reload
-from feint.core.console import progress
+from feint.core.console import note, progress
 from feint.core.errors import Refusal, describe, validated
+from feint.core.files import differences
 from feint.core.goal import Goal
 from feint.core.reply import Reply
 from feint.core.rows import batch_for, spans
@@ -70,17 +72,22 @@ def verify(
     settings, place = run.manifest["settings"], choose_device(device)
     if options and model is None:
         raise Refusal(f"{', '.join(options)} would describe a model: name one after the run")
-    described = validated(VictimOptions, options, "verify")
-    given = None if model is None else described.victim(model, place)
     defences = [parse(defence["name"]) for defence in settings.get("defences") or ()]
     fooled = [row for row in run.rows if row.status == "fooled" and not row.earlier_queries]
     result = Verification(len(fooled))
     with progress() as bar, contextlib.ExitStack() as stack:
         for record in settings["victims"]:
-            line = Line(Victim(given or _reload(record, place), place), defences)
+            loaded = (
+                _reload(record, place) if model is None else _like(record, model, options, place)
+            )
+            line = Line(Victim(loaded, place), defences)
             if line.victim.remote:
                 stack.callback(line.victim.remote.close)
-            other = given is not None and given.record()["fingerprint"] != record["fingerprint"]
+            now = json.loads(json.dumps(loaded.record())) | {"name": record["name"]}
+            changed = differences(record, now)
+            if changed and model is None:
+                result.problems.append(f"{record['name']} has changed since the run: {changed[0]}")
+            other = bool(changed)
             result.other_model |= other
             rows = [row for row in fooled if row.victim == record["name"]]
             for span in bar.track([*spans(len(rows), 64)], description="verifying"):
@@ -94,6 +101,19 @@ def _reload(record: dict[str, Any], device: torch.device) -> Model:
     if is_endpoint(record["source"]):
         raise Refusal(f"{record['name']} is contacted only if you name it: give it after the run")
     return reload(record, device)
+
+
+def _like(
+    record: dict[str, Any], model: ModelLike, options: dict[str, Any], device: torch.device
+) -> Model:
+    """A new version is described as the old one was, unless the user describes it afresh."""
+    kept = {
+        k: v for k, v in (record.get("given") or {}).items() if k not in ("endpoint", "checkpoint")
+    }
+    if kept and not options and not isinstance(model, Model):
+        note(f"Using the run's {', '.join(kept)}. Any option for the model replaces them all.")
+        options = kept
+    return validated(VictimOptions, options, "verify").victim(model, device)
 
 
 def _read(

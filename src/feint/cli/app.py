@@ -137,6 +137,56 @@ def verify(
         raise typer.Exit(4)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            help="The page.", show_default="report.html, in the folder or for several here"
+        ),
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write every row to this file.")] = None,
+) -> None:
+    """Write one HTML page on a run, or on several side by side."""
+    with _exits():
+        typer.echo(f"The report is {feint.report(runs, out, csv=csv)}")
+
+
+@app.command()
+def bench(
+    suite: Annotated[str, typer.Argument(help="A TOML file, or difattack or cdam.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The folder. Giving it again resumes.", show_default="bench-SUITE"),
+    ] = None,
+    scale: Annotated[str | None, typer.Option(help="A smaller size, such as small.")] = None,
+    paths: Annotated[
+        Path | None,
+        typer.Option(help="A TOML file with your data and models, laid over the suite."),
+    ] = None,
+    table: Annotated[
+        list[str] | None, typer.Option(help="Only this table, or a pattern such as 'table-1-*'.")
+    ] = None,
+    device: o.Device = None,
+    batch_size: o.BatchSize = None,
+    show: Annotated[
+        bool, typer.Option("--print", help="Print the suite's TOML, and stop.")
+    ] = False,
+) -> None:
+    """Fill a suite's tables, and write them as Markdown, CSV and LaTeX, with curves."""
+    with _exits():
+        if show:
+            from feint.audit.bench.suite import suite_text
+
+            typer.echo(suite_text(suite), nl=False)
+            return
+        chosen = {"out": out, "scale": scale, "paths": paths, "table": table}
+        tables.show_bench(
+            feint.bench(suite, device=device, batch_size=batch_size, **_given(chosen))
+        )
+
+
 @app.command("list")
 def list_attacks(
     name: Annotated[str | None, typer.Argument(help="One of them, to describe in full.")] = None,

@@ -24,10 +24,15 @@ class Answers:
 class Remote(Protocol):
     """A model behind a network connection."""
 
-    parallel: int
-    """Images in flight that keep it busy."""
     allowance: int | None
     """How many images the next call may send, retries included."""
+
+    @property
+    def connections(self) -> int: ...
+
+    @property
+    def parallel(self) -> int:
+        """Images in flight that keep it busy."""
 
     def requests(self, images: int) -> int:
         """The most requests that so many images can take."""

@@ -23,6 +23,8 @@ class Halt(Exception):
 
 def describe(error: BaseException) -> str:
     """Someone else's exception on one line."""
+    if isinstance(error, Refusal):
+        return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 

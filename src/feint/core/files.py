@@ -48,7 +48,8 @@ def differences(stored: Any, wanted: Any, place: str = "") -> list[str]:
         return [
             difference
             for key in stored | wanted
-            if key not in ("source", "given")
+            # Format 1 did not record `held`.
+            if key not in ("source", "given") and (key != "held" or key in stored)
             for difference in differences(stored.get(key), wanted.get(key), f"{place}.{key}")
         ]
     if stored == wanted:

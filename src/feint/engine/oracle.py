@@ -157,7 +157,7 @@ class Oracle:
             raise
         except Refusal:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             size = 1
             if isinstance(error, torch.OutOfMemoryError) and len(rows) > 1:
                 size = self._line.most = min(self._line.most, len(rows) // 2)

@@ -17,7 +17,7 @@ from feint.engine.oracle import Oracle, differ
 
 FIRST = 4
 """Images that show what the victim returns."""
-_HALVINGS, _REPEATS = 8, 6
+_HALVINGS, _REPEATS = 8, 4
 _FEWEST_FOR_CHANCE, MOST_FOR_CHANCE = 20, 64
 
 
@@ -54,7 +54,7 @@ class Preflight:
         # One-hot scores may be rounded ones that are sure of these images.
         if not victim.settled and (victim.feedback == "label" or _flat(self._seen)):
             self._seen.append(self._ask(_unlike(images)))
-        victim.settled = True
+        victim.settle()
 
     def diagnose(self, searching: bool) -> Diagnosis:
         """`searching` says that an attack could make use of knowing the scores to be distorted."""
@@ -64,8 +64,9 @@ class Preflight:
             ends = self._boundary(seen)
             if ends and victim.feedback == "label":
                 # A label shows randomness only near the boundary.
-                again = self._ask(ends[1].pixels.expand(_REPEATS, -1, -1, -1))
-                random |= bool((again.answered & (again.label != ends[1].label)).any())
+                for end in ends:
+                    again = self._ask(end.pixels.expand(_REPEATS, -1, -1, -1))
+                    random |= bool((again.answered & (again.label != end.label)).any())
             elif ends and victim.outputs != "tags":
                 gap = float(sum(_lead(end) for end in ends))
                 found.distorted = gap > max(2, 0.5 * float(_lead(first).mean()))

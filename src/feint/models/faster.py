@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.console import note
+from feint.models.reader import logits_of
 
 Function = Callable[[Tensor], Any]
 
@@ -59,7 +60,7 @@ class Faster:
         if not _agree(candidate(inputs), expected):
             return
         doubled = candidate(inputs[:1].expand(2, *inputs.shape[1:]))
-        if not _agree(doubled, _logits(expected)[:1].expand(2, -1)):
+        if not _agree(doubled, logits_of(expected, len(inputs))[:1].expand(2, -1)):
             return
         # Smaller batches can stay in the cache.
         chunks = [1 << 30, len(inputs) // 4] if len(inputs) >= 4 else [1 << 30]
@@ -75,7 +76,7 @@ class _Logits(nn.Module):
         self.module = module
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _logits(self.module(inputs))
+        return logits_of(self.module(inputs), inputs.shape[0])
 
 
 def _exported(module: nn.Module, example: Tensor) -> Function:
@@ -125,12 +126,8 @@ def _state(module: nn.Module) -> list[object]:
     return [*plain, *(buffer._version for buffer in module.buffers())]
 
 
-def _logits(output: Any) -> Any:
-    return getattr(output, "logits", output)
-
-
 def _agree(found: Tensor, output: Any) -> bool:
-    expected = _logits(output)
+    expected = logits_of(output, len(found))
     if not isinstance(expected, Tensor) or found.shape != expected.shape:
         return False
     return torch.allclose(found, expected, 1e-4, 2e-5 * float(expected.abs().max()))

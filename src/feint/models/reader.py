@@ -38,6 +38,10 @@ class Reader:
     lone_values: list[float] = field(default_factory=list)
     """Answers of one number each, while it is open whether they are logits or probabilities."""
 
+    matches: dict[str, int | None] = field(default_factory=dict)
+    only_probabilities: bool | None = None
+    """Whether all scores so far could be probabilities."""
+
     @property
     def open(self) -> bool:
         return self.vocabulary is not None
@@ -51,6 +55,12 @@ class Reader:
     def stored(self, index: int | None) -> int | str | None:
         """A class as rows give it."""
         return self.vocabulary.names[index] if self.vocabulary and index is not None else index
+
+    def settle(self) -> None:
+        """From here on every answer is read in the same way."""
+        self.settled = True
+        if self.outputs is None and self.only_probabilities is not None:
+            self.outputs = "probabilities" if self.only_probabilities else "logits"
 
     def settle_lone_output(self) -> None:
         """A logit is negative for one of its classes, where a probability is below a half."""
@@ -71,7 +81,9 @@ class Reader:
 
     def read(self, pixels: Tensor, output: Any) -> Reply:
         """A row whose scores are not numbers is left unanswered."""
-        values = self._dense(getattr(output, "logits", output)).to(pixels.device)
+        values = self._dense(logits_of(output, len(pixels))).to(pixels.device)
+        if len(pixels) == 1 and values.dim() == (values.numel() > 1):
+            values = values[None]  # A `squeeze` has taken the batch's axis too.
         if values.dim() > 2 and values.shape[1] == values[0].numel():
             values = values.flatten(1)
         if values.dim() not in (1, 2) or len(values) != len(pixels):
@@ -118,7 +130,7 @@ class Reader:
             )
         if all(isinstance(answer, str) for answer in answers):
             return torch.tensor([self._class_of(answer) for answer in answers])
-        tables = [answer for answer in answers if isinstance(answer, Mapping)]
+        tables = [answer for answer in map(_table, answers) if isinstance(answer, Mapping)]
         if not tables:
             return torch.stack([torch.as_tensor(answer) for answer in answers])
         if self.outputs == "tags":
@@ -134,7 +146,7 @@ class Reader:
         if isinstance(key, str):
             if self.vocabulary:
                 return self.vocabulary.heard(key)
-            if self.names and (index := self.names.find(key)) is not None:
+            if self.names and (index := self._listed_as(key)) is not None:
                 return index
             if not key.isdecimal() and not self.names:
                 self.vocabulary, self.count = Vocabulary(), None
@@ -145,6 +157,15 @@ class Reader:
                 "classes: correct --classes, or leave it out if the model answers with names"
             )
         return int(key)
+
+    def _listed_as(self, name: str) -> int | None:
+        """Where two classes share a name, the model cannot tell us which: it is the first."""
+        assert self.names
+        if name not in self.matches:
+            title, found = name.split(",")[0], self.names.candidates(name)
+            exact = {index for index in found if self.names.title(index) == title}
+            self.matches[name] = min(exact or found, default=None)
+        return self.matches[name]
 
     def _room(self) -> int:
         if self.count is None and not self.open:
@@ -163,7 +184,7 @@ class Reader:
         self.width = values.shape[1]
         self.count = None if self.open else self.width
         label, values = values.argmax(1), values.float()
-        if self.settled and _plainly_logits(values) and self.outputs in (None, "logits"):
+        if self.settled and self.outputs == "logits" and values.sum().isfinite():
             known = torch.ones_like(values, dtype=torch.bool)
             return Reply(pixels, known[:, 0], label, values, known)
         given = values != -torch.inf
@@ -187,12 +208,33 @@ class Reader:
         """[N, 1]. Those that are cut short or rounded to zero may add up to less than 1."""
         if self.outputs is not None or self.lone_values:
             declared = self.outputs in ("probabilities", "tags")
+            if declared and (listed < 0).any():
+                raise Refusal(
+                    f"{self.name} returned negative scores, which are no {self.outputs}: "
+                    "give --outputs logits"
+                )
             return torch.full_like(given[:, :1], declared)
         total = listed.sum(1, True)
         least = torch.where(given.all(1, True), 0.98 - 0.8 * (listed == 0).any(1, True), 0)
-        return (listed >= 0).all(1, True) & (total > least) & (total < 1.02)
+        found = (listed >= 0).all(1, True) & (total > least) & (total < 1.02)
+        if (usable := total.isfinite()).any():
+            self.only_probabilities = self.only_probabilities is not False and bool(
+                found[usable].all()
+            )
+        return found
 
 
-def _plainly_logits(values: Tensor) -> bool:
-    """The usual case, which needs no more work: all finite, and a negative one in each row."""
-    return bool(values.sum().isfinite() & (values.amin(1).amax() < 0))
+def logits_of(output: Any, count: int) -> Any:
+    """The scores, out of an object, a dictionary or a tuple that holds other things too."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    if type(output) is tuple and output and np.shape(getattr(output[0], "shape", ())) == (2,):
+        return output[0] if len(output[0]) == count else output
+    return getattr(output, "logits", output)
+
+
+def _table(answer: Any) -> Any:
+    """A transformers pipeline lists an image's classes as records."""
+    if isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
+        return {entry["label"]: entry["score"] for entry in answer}
+    return answer

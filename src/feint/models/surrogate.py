@@ -14,6 +14,7 @@ from feint.core.classes import Classes
 from feint.core.errors import Refusal, describe
 from feint.models.model import Model, are_probabilities, evaluating
 from feint.models.precision import autocast, half_pays
+from feint.models.reader import logits_of
 from feint.models.taps import find_taps, read_taps
 
 _ABSENT = -1e4
@@ -47,7 +48,9 @@ class Surrogate:
                 f"torch can differentiate, but: {describe(error)}"
             ) from error
         self.count = logits.shape[1]
-        self._softmax = bool(are_probabilities(logits).all())
+        lone = not logits[:, 0].any() and bool(((logits >= 0) & (logits <= 1)).all())
+        guessed = lone or bool(are_probabilities(logits).all())
+        self._softmax = guessed if model.outputs is None else model.outputs != "logits"
         self._speed_up(probe, self._probe(probe) if self._softmax else logits)
         self.taps: list[nn.Module] = []
         """Inner layers whose feature maps can be read, shallowest first."""
@@ -75,12 +78,18 @@ class Surrogate:
             return [self._forward(pixels)[..., None, None]]
         return read_taps(self.taps[layers], lambda: self._forward(pixels))
 
+    def check(self, shape: torch.Size, device: torch.device) -> None:
+        """Raise if it cannot take images of another shape than the first."""
+        self._probe(torch.full((1, *shape), 0.5, device=device))
+
     def _forward(self, pixels: Tensor) -> Tensor:
         inputs = self.model.preprocess(pixels)
         inputs = inputs.clone(memory_format=self._layout if inputs.dim() == 4 else None)
         with autocast(pixels.device, self._half), evaluating(self._borrowed):
             output = self.function(inputs)
-        scores = getattr(output, "logits", output).float()
+        scores = logits_of(output, len(pixels)).float().reshape(len(pixels), -1)
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if self._softmax else 0 * scores, scores], 1)
         return scores.clamp(min=1e-30).log() if self._softmax else scores
 
     def facing(

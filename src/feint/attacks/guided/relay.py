@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import SkipValidation
+
 from feint.attacks.base import Needs, QueryAttack, Task
 from feint.core.reply import Ask
 from feint.core.rows import Rows
@@ -18,8 +20,8 @@ class State(Rows):
 class Relay(QueryAttack[State]):
     """A search by scores takes one step for every `turns` steps of a search by labels."""
 
-    by_scores: QueryAttack[Any]
-    by_labels: QueryAttack[Any]
+    by_scores: SkipValidation[QueryAttack[Any]]
+    by_labels: SkipValidation[QueryAttack[Any]]
     turns: int
 
     @property
