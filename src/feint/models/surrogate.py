@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from feint.core.classes import Classes
 from feint.core.errors import Refusal, describe
+from feint.models.lean import fold_norms, streamline
 from feint.models.model import Model, are_probabilities, evaluating
 from feint.models.precision import autocast, half_pays
 from feint.models.reader import logits_of
@@ -147,17 +148,21 @@ class Surrogate:
         return logits.detach()
 
     def _speed_up(self, probe: Tensor, expected: Tensor) -> None:
-        plain = self.function
-        if not isinstance(plain, nn.Module):
+        if not isinstance(self.function, nn.Module):
             return
-        with contextlib.suppress(RuntimeError, TypeError):
-            self.function = fast = copy.deepcopy(plain)
-            self._half, self._layout = half_pays(plain, probe.device), torch.channels_last
-            for part in fast.modules():
-                if isinstance(part, nn.Conv2d):
-                    part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-                if self._half and isinstance(part, nn.Conv2d | nn.Linear):
-                    part.bfloat16()
-            if (self._probe(probe) - expected).norm() <= 0.1 * expected.norm():
-                return
-        self.function, self._half, self._layout = plain, False, torch.contiguous_format
+
+        def fold(network: nn.Module) -> None:
+            fold_norms(network, lambda: self._forward(probe))
+
+        def convert(network: nn.Module) -> None:
+            self._half, self._layout = half_pays(network, probe.device), torch.channels_last
+            streamline(network, self._half, probe.device)
+
+        for change, tolerance in ((fold, 1e-4), (convert, 0.1)):
+            before = self.function, self._half, self._layout
+            with contextlib.suppress(RuntimeError, TypeError):
+                self.function = changed = copy.deepcopy(self.function)
+                change(changed)  # type: ignore[arg-type]
+                if (self._probe(probe) - expected).norm() <= tolerance * expected.norm():
+                    continue
+            self.function, self._half, self._layout = before
