@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from feint.audit.engagement import Engagement
 from feint.audit.request import Request
@@ -35,7 +36,13 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
         return
     local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     try:
-        ray.init(address or "local", logging_level="error", **({} if address else local))
+        if address:
+            ray.init(address, logging_level="error")
+        else:
+            # Ray's API server asks cloud metadata addresses where it runs, even with its usage
+            # statistics and its dashboard off. Nothing here needs it, and no setting leaves it out.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", logging_level="error", **local)
     except (ConnectionError, ValueError) as error:
         raise Refusal(f"no Ray cluster at '{address}' ({describe(error)})") from None
     try:

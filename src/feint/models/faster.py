@@ -90,6 +90,7 @@ def _exported(module: nn.Module, example: Tensor) -> Function:
             private(example.clone())
         if _state(private) != before:
             raise ValueError("the module keeps state between calls")
+        torch._C._jit_set_onnx_log_enabled(False)  # It would print a failed graph among results.
         # The tracing exporter takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(
             private,

@@ -15,7 +15,7 @@ from feint.core.reply import Feedback, Reply
 from feint.models.vocabulary import CAPACITY, NOTHING, Vocabulary
 
 _UNKNOWN_GAP = 1.0
-"""How far below the lowest known log-probability the unknown ones are put."""
+"""How far below the lowest known log-probability the unknown ones are put, all together."""
 _UNDERFLOW = -104.0
 """The logarithm of the smallest float32: where the rivals of a certain answer must lie."""
 
@@ -199,6 +199,7 @@ class Reader:
             one_hot = (alone & (scores.amax(1, True) == 0))[answered].all()
             self.feedback = "label" if one_hot else "scores" if given[answered].all() else "top-k"
         unknown = scores.where(known, torch.inf).amin(1, True) - _UNKNOWN_GAP
+        unknown -= (~known).sum(1, True).clamp(min=1).log()
         if self.outputs != "tags":
             unknown = torch.where(alone, unknown.clamp(max=_UNDERFLOW), unknown)
         scores = scores.where(known, unknown).where(answered[:, None], 0)

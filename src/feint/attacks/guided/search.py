@@ -143,4 +143,6 @@ class Guided(QueryAttack[State]):
 
 
 def _change(reply: Reply, best: Best) -> Tensor:
-    return torch.where(reply.answered[:, None], reply.scores - best.scores, 0)
+    """In the scores that both replies hold."""
+    usable = reply.answered[:, None] & reply.known & best.known
+    return torch.where(usable, reply.scores - best.scores, 0)

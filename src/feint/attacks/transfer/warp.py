@@ -1,6 +1,6 @@
 """feint's own transfer attack: many small steps, each on a freshly warped view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from pydantic import Field, PositiveInt
@@ -42,21 +42,34 @@ class Warp(TransferAttack):
 
     def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
         """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
+        everyone = torch.ones_like(task.passes, dtype=torch.bool)
+        return next(self.stages(task, weights, [steps], lambda: everyone))
+
+    def stages(
+        self,
+        task: Task,
+        weights: Sequence[Tensor],
+        stops: Sequence[int],
+        live: Callable[[], Tensor],
+    ) -> Iterator[Tensor]:
+        """The example after each of a rising series of steps. Only live rows cost passes."""
+        steps = stops[-1]
         z, velocity = task.clean, torch.zeros_like(task.clean)
         # The views' noise must average out: over all steps where the warps are strong, and
         # through shrinking steps where they are mild.
         momentum, shrink = (1.0, 0.0) if is_large(z) else (0.8, 0.8)
         momentum = momentum if self.momentum is None else self.momentum
         for t in range(steps):
-            gradient = sum(
-                logit_gradient(task, surrogate, z, own, task.draws.at(t, index), own.any(1))
-                for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True))
-            )
+            gradient = torch.zeros_like(z)
+            for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True)):
+                draws, wanted = task.draws.at(t, index), own.any(1) & live()
+                gradient += logit_gradient(task, surrogate, z, own, draws, wanted)
             velocity = momentum * velocity + gradient
             share = max(0.25 * (1 - shrink * t / steps), 1 / steps)
             size = share * task.threat.per_value(z)
             z = task.threat.clip(z + size * task.threat.steepest(velocity), task.clean)
-        return task.project(z)
+            if t + 1 in stops:
+                yield task.project(z)
 
 
 @torch.no_grad()

@@ -1,0 +1,113 @@
+"""Faster copies of victims and surrogates give the original's answers, or are not used."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from toys import SHAPE, convnet, pictures, png
+
+import feint
+from feint.models.surrogate import Surrogate
+from feint.models.victim import Victim
+
+CPU, IMAGES, CALLS = torch.device("cpu"), pictures(8), []
+
+
+class Slow(nn.Module):
+    """Slow in Python alone, so that a copy is soon worth making."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = convnet()
+        self.inner[4] = nn.MaxPool2d(3, 1)
+
+    def forward(self, pixels):
+        time.sleep(0.04)
+        CALLS.append((self, pixels.clone()))
+        return self.inner(pixels)
+
+
+class Branching(Slow):
+    def forward(self, pixels):
+        return super().forward(pixels) * (1 if pixels.mean() < 0.9 else -1)
+
+
+class Counting(Slow):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, pixels):
+        self.count += len(pixels)
+        return super().forward(pixels)
+
+
+class Unbatched(Slow):
+    def forward(self, pixels):
+        return torch.stack([row for row in super().forward(pixels)])  # noqa: C416
+
+
+class Unexportable(Slow):
+    def __init__(self):
+        super().__init__()
+        self.inner = convnet()
+
+
+def hooked():
+    model = Slow()
+    model.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("kind", [Slow, Branching, Counting, Unbatched, Unexportable, hooked])
+def test_only_a_faithful_copy_stands_in(kind, capfd):
+    model = kind()
+    victim = Victim(feint.Model(model), CPU)
+    for _ in range(5):
+        victim.output(IMAGES[:1], exact=False)
+    CALLS.clear()
+    inputs = [IMAGES[:3], IMAGES * 0 + 1]
+    outputs = [victim.output(images, exact=False) for images in inputs]
+    assert len(CALLS) == (0 if kind is Slow else 2)
+    assert model.training
+    assert capfd.readouterr().out == ""
+    for images, output in zip(inputs, outputs, strict=True):
+        assert torch.allclose(output, model.eval()(images), atol=1e-5)
+
+
+def test_every_success_is_confirmed_on_the_untouched_module(fresh):
+    model = Slow()
+    CALLS.clear()
+    run = feint.attack(model, IMAGES, out=fresh(), attack="square", eps="40/255", queries=100)
+    shown = torch.cat([pixels for module, pixels in CALLS if module is model])
+    fooled = [row for row in run.rows if row.status == "fooled"]
+    assert len(shown) < sum(row.queries for row in run.rows)
+    assert max(row.queries for row in fooled) > 5
+    for row in fooled:
+        assert any(image.equal(png(run.path / row.adversarial_file)[0] / 255) for image in shown)
+
+
+class Reread(nn.Module):
+    """Its convolution is read twice, so the normalisation must not be folded into it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = convnet()
+
+    def forward(self, pixels):
+        maps = self.layers[0](pixels)
+        return self.layers[2:](self.layers[1](maps) + maps)
+
+
+@pytest.mark.parametrize("kind", [convnet, Reread])
+def test_a_surrogate_keeps_its_gradient(kind):
+    model = kind().eval()
+    for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
+        norm.running_var.fill_(0.8)
+    pixels = IMAGES.clone().requires_grad_()
+    found, expected = (
+        torch.autograd.grad(function(pixels)[:, 0].sum(), pixels)[0]
+        for function in (Surrogate(feint.Model(model), torch.Size(SHAPE), CPU), model)
+    )
+    assert torch.allclose(found, expected, atol=1e-6)
