@@ -19,7 +19,7 @@ from feint.engine.oracle import REPEATS
 def execute(request: Request, plan: Plan, folder: Path) -> Run:
     engagements, options = [Engagement(plan, victim) for victim in plan.victims], plan.options
     with contextlib.ExitStack() as stack:
-        for remote in filter(None, (victim.remote for victim in plan.victims)):
+        for remote in (victim.remote for victim in plan.victims if victim.remote):
             stack.callback(remote.close)
         spread = options.workers or options.ray
         ray = stack.enter_context(connected(options.ray, options.workers)) if spread else None

@@ -24,7 +24,7 @@ from feint.data.images import ImageSet, Size
 from feint.data.reading import read_images
 from feint.models.loading import load
 from feint.models.model import Model, ModelLike
-from feint.models.preprocessing import Sides
+from feint.models.preprocessing import Channels, Sides
 
 
 def listed(value: Any) -> list[Any]:
@@ -46,7 +46,7 @@ class Inputs(BaseModel):
     batch_size: PositiveInt | None = None
     device: Any = None
     size: Sides = None
-    channels: Annotated[Literal[1, 3] | None, BeforeValidator(lambda n: n and int(n))] = None
+    channels: Channels = None
     file_column: str | None = None
     label_column: str | None = None
     target_column: str | None = None

@@ -226,5 +226,6 @@ class Runner:
     def _write(
         self, engagement: Engagement, job: Job, item: Item, fields: dict[str, Any], *images: Tensor
     ) -> None:
-        names = {"image": item.name, "attack": job.name, "victim": engagement.victim.name}
-        self._sink.add(Row(**names, surrogate=job.surrogate_name, eps=job.eps, **fields), *images)
+        names = ("image", "attack", "victim", "surrogate", "eps")
+        key = dict(zip(names, job.key(item, engagement.victim), strict=True))
+        self._sink.add(Row.model_validate(key | fields), *images)

@@ -27,7 +27,7 @@ from feint.defences.registry import parse
 from feint.engine.line import Line
 from feint.engine.oracle import REPEATS, Oracle
 from feint.engine.preflight import FIRST, Preflight
-from feint.models.loading import is_endpoint
+from feint.models.endpoints import is_endpoint
 from feint.models.model import Model, ModelLike
 from feint.models.victim import Victim
 

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -85,12 +86,13 @@ def _exported(module: nn.Module, example: Tensor) -> Function:
 
     private = _Logits(copy.deepcopy(module)).eval().requires_grad_(False)
     graph, before = io.BytesIO(), _state(private)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    # Where an export fails, torch would print the whole graph among the results.
+    quiet = mock.patch("torch._C._jit_onnx_log")
+    with quiet, warnings.catch_warnings(action="ignore"), torch.no_grad():
         with _NoBranches():
             private(example.clone())
         if _state(private) != before:
             raise ValueError("the module keeps state between calls")
-        torch._C._jit_set_onnx_log_enabled(False)  # It would print a failed graph among results.
         # The tracing exporter takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(
             private,

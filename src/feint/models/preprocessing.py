@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -35,6 +36,15 @@ def _sides(value: Any) -> Any:
 
 _LISTED = BeforeValidator(_numbers)
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _grey_or_colour(channels: int | None) -> int | None:
+    if channels not in (None, 1, 3):
+        raise ValueError("must be 1 or 3")
+    return channels
+
+
+Channels = Annotated[int | None, AfterValidator(_grey_or_colour)]
 Sides = Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_sides)]
 
 
@@ -44,20 +54,13 @@ class Preprocessing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     size: Sides = None
-    channels: int | None = None
+    channels: Channels = None
     mean: Annotated[tuple[float, ...] | None, _LISTED] = None
     std: Annotated[tuple[PositiveFloat, ...] | None, _LISTED] = None
     range: Annotated[tuple[float, ...] | None, _LISTED] = None
     layout: Annotated[Layout | None, _ANY_CASE] = None
     channel_order: Annotated[ChannelOrder | None, _ANY_CASE] = None
     outputs: Annotated[Outputs | None, _ANY_CASE] = None
-
-    @field_validator("channels")
-    @classmethod
-    def _grey_or_colour(cls, channels: int | None) -> int | None:
-        if channels not in (None, 1, 3):
-            raise ValueError("must be 1 or 3")
-        return channels
 
     @field_validator("mean", "std")
     @classmethod

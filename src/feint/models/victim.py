@@ -19,7 +19,7 @@ class Victim(Reader):
         names, function = model.names, model.function
         super().__init__(model.name, names, len(names) if names else count, model.outputs)
         self.model = model
-        self.remote = function if isinstance(function, Remote) else None
+        self.remote: Remote | None = function if isinstance(function, Remote) else None
         self._modules = model.modules()
         weights = (
             w for part in self._modules for w in (*part.parameters(False), *part.buffers(False))
