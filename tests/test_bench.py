@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 from toys import Likeness, Whole, pictures
+from typer.testing import CliRunner
 
 import feint
-from feint.audit.bench.api import bench
 from feint.audit.bench.grid import trials
 from feint.audit.bench.suite import read_suite, shipped, suite_text
-from feint.core.errors import Halt
+from feint.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 ZOO = """
@@ -65,7 +65,7 @@ def labels(tmp_path, monkeypatch):
 
 def run(keys, **options):
     Path("suite.toml").write_text(f'{CASE}\n[tables.t]\ncase = "toy"\n{keys}', "utf-8")
-    return bench("suite.toml", out="out", **options)
+    return feint.bench("suite.toml", out="out", **options)
 
 
 def cells(name="t"):
@@ -117,7 +117,7 @@ def test_each_victim_is_attacked_with_the_other_models():
 def test_a_stopped_bench_says_so_and_resumes(monkeypatch):
     table = 'victims = { Whole = "zoo.py:whole", Other = "zoo.py:other" }\nattacks = ["square"]'
     monkeypatch.setenv("STOP", "other")
-    with pytest.raises(Halt):
+    with pytest.raises(feint.Halt):
         run(table)
     finished, waiting = cells()
     assert waiting["success_rate"] == "" and "stopped" in waiting["problem"]
@@ -307,6 +307,14 @@ def test_shipped_suites_are_sound_and_have_auto_in_every_table(name, scale):
     paths = ROOT / f"benchmarks/{name}-paths.toml" if scale else None
     for table in read_suite(name, scale, paths).tables.values():
         assert "auto" in {trial.line for trial in trials(table)}
+
+
+def test_the_command_copies_a_suite_and_names_what_it_lacks():
+    Path("copy.toml").write_text(CliRunner().invoke(app, ["bench", "difattack", "--print"]).stdout)
+    result = CliRunner().invoke(app, ["bench", "copy.toml", "--table", "table-8"])
+    assert result.exit_code == 2 and not Path("bench-copy").exists()
+    for words in ("cifar10-test.parquet", "cifar10-train.parquet", "models/cifar10.py", "--paths"):
+        assert words in result.output
 
 
 def test_the_open_set_has_no_vehicles_and_no_surrogate_of_its_own():

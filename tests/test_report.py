@@ -15,7 +15,7 @@ from PIL import Image
 from toys import Likeness, Whole, pictures, png
 
 import feint
-from feint.audit.report.api import notebook_table, report
+from feint import report
 from feint.audit.report.words import percent
 
 CLASSES = ["<script>document.title='run'</script>", "=1+1", "../x", '"><img src=x onerror=a()>']
@@ -121,7 +121,7 @@ def test_a_broken_run_does_not_read_as_robust(tmp_path, statuses, expected, word
     page = report(released(tmp_path, square(*statuses), expected=expected))
     assert words in re.search("<h1>(.*)</h1>", page.read_text("utf-8"))[1]
     assert ("Robust accuracy" in text(page, "verdict")) == ("resisted" in statuses)
-    assert words in text(notebook_table(feint.Run.open(tmp_path)))
+    assert words in text(feint.Run.open(tmp_path)._repr_html_())
 
 
 def test_only_none_and_all_read_as_0_and_100():
@@ -241,7 +241,7 @@ def test_the_page_stays_small(tmp_path):
 
 def test_names_stay_text_in_the_page_the_paths_and_the_csv(hostile, tmp_path):
     page = report(hostile, tmp_path / "page.html", csv=tmp_path / "rows.csv")
-    for source in (page.read_text("utf-8"), notebook_table(hostile)):
+    for source in (page.read_text("utf-8"), hostile._repr_html_()):
         assert not re.search("<script|<b>net|<img src=x", source)
     assert [path.name for path in hostile.path.parent.iterdir()] == ["run"]
     assert all(re.fullmatch(r"[\w.-]+", path.name) for path in hostile.path.rglob("*"))
