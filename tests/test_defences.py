@@ -3,6 +3,8 @@
 import io
 import itertools
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from torch.nn import functional as F
 from toys import pictures
 
 import feint
-from feint.defences.registry import parse
+from feint.defences.registry import defence_types, parse
 
+DOCS = Path(__file__).parent.parent / "docs"
 PLAIN = ["bit-depth", "jpeg", "resize-pad", "noise", "aaa"]
 
 
@@ -152,3 +155,18 @@ def test_cuda(name):
     defence, x = parse(name), pictures()
     for run in (lambda x: defence.pixels(x, seeded()), lambda x: defence.scores(x[:, 0, 0])):
         torch.testing.assert_close(run(x.cuda()), run(x).cuda())
+
+
+@pytest.mark.parametrize("page", ["defences.md", "training.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S)
+    exec(example, {})
+    assert re.match(r"\d", capsys.readouterr().out)
+
+
+def test_every_defence_is_documented_with_its_settings():
+    lines = (DOCS / "defences.md").read_text("utf-8").splitlines()
+    for name, kind in defence_types().items():
+        (line,) = (line for line in lines if line.startswith(f"| `{name}` |"))
+        assert [key for key in kind.model_fields if f"`{key}" not in line] == []

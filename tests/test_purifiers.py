@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from torch.nn import functional as F
-from toys import SHAPE, Likeness, pictures
+from toys import SHAPE, Likeness, Whole, pictures
 
 import feint
 from feint.core.draws import Draws
@@ -211,3 +211,13 @@ def test_diffpure_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(feint.Refusal, match=r"feint\[diffpure\]"):
         parse("diffpure").check(torch.Size(SHAPE))
+
+
+@pytest.mark.parametrize("mode", ["through", "afterwards"])
+def test_a_run_takes_both_purifiers(weights, diffusion, fresh, mode):
+    chain = [f"nrp:weights={weights(3, 'nrp')}", f"diffpure:model={diffusion[1]},t=0.001"]
+    images, model = F.interpolate(pictures(4, (3, 2, 2)), 8), Whole((3, 8, 8))
+    options = {"surrogate": Likeness((3, 8, 8)), "eps": "96/255", "queries": 10, "effort": 0.3}
+    run = feint.attack(model, images, defence=chain, defence_mode=mode, out=fresh(), **options)
+    assert (run.summary[0].error, run.summary[0].fooled > 0) == (0, True)
+    assert [defence["name"] for defence in run.manifest["settings"]["defences"]] == chain
