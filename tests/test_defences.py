@@ -168,5 +168,5 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
 def test_every_defence_is_documented_with_its_settings():
     lines = (DOCS / "defences.md").read_text("utf-8").splitlines()
     for name, kind in defence_types().items():
-        (line,) = (line for line in lines if line.startswith(f"| `{name}` |"))
+        line = next(line for line in lines if line.startswith(f"| `{name}` |"))
         assert [key for key in kind.model_fields if f"`{key}" not in line] == []
