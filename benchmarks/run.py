@@ -35,6 +35,18 @@ def difattack_weights(name: str) -> Path:
     return out
 
 
+def cut_short(text: str, top: int) -> feint.Model:
+    """The victim, answering with only its `top` probabilities, or for 1 with only its label."""
+    victim = Victim(load(text, torch.device("cpu")), torch.device("cpu"))
+
+    def answer(pixels: torch.Tensor) -> object:
+        logits = victim.output(pixels, exact=False)
+        return logits.argmax(1) if top == 1 else logits.softmax(1).topk(top)
+
+    classes, size = victim.model.classes, victim.model.size
+    return feint.Model(answer, f"top {top}", classes, size, identity=text)
+
+
 def run_case(name: str, attack: str, tune: bool, images: int | None, changes: dict) -> feint.Run:
     case = (QUERY | TRANSFER)[name]
     skip, images = 0 if tune else case.data.half, images or case.images
@@ -52,10 +64,8 @@ def run_case(name: str, attack: str, tune: bool, images: int | None, changes: di
         **case.data.options,
         **changes,
     }
-    if options.pop("labels_only", False):
-        victim = Victim(load(case.victims[0], torch.device("cpu")), torch.device("cpu"))
-        model = feint.Model(lambda x: victim(x).label, "labels", victim.count, victim.model.size)
-        return feint.attack(model, case.data.path, **options)
+    if top := int(options.pop("top", 0)):
+        return feint.attack(cut_short(case.victims[0], top), case.data.path, **options)
     if name in TRANSFER:
         return feint.transfer(case.data.path, victim=case.victims, ensemble="also", **options)
     return feint.attack(case.victims[0], case.data.path, **options)

@@ -51,12 +51,14 @@ def test_secants_are_ridge_regression_over_the_latest_steps():
 
 def test_the_portfolio_moves_to_what_pays():
     draws = Draws.of(0, range(100), CPU)
-    portfolio = Portfolio(torch.tensor([[3, 0.5, 0.5]] * 100), torch.ones(100, 3), torch.zeros(100))
+    portfolio = Portfolio(
+        torch.tensor([[3, 0.5, 0.5, 0.5]] * 100), torch.ones(100, 4), torch.zeros(100)
+    )
     for t in range(60):
-        moves = portfolio.choose([True] * 3, True, draws.at(t))
+        moves = portfolio.choose([True] * 4, True, draws.at(t))
         portfolio = portfolio.updated(moves, torch.where(moves == 2, 1.0, -1.0), t)
     assert (moves == 2).float().mean() > 0.75
-    assert portfolio.choose([True, True, False], True, draws).max() < 2
+    assert portfolio.choose([True, True, False, False], True, draws).max() < 2
 
 
 def test_learning_from_replies_saves_queries(queries):

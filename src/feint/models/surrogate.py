@@ -35,7 +35,7 @@ class Surrogate:
         self._half, self._layout = False, torch.contiguous_format
         self._borrowed = model.modules()
         if isinstance(model.function, nn.Module):
-            self.function = copy.deepcopy(model.function).to(device).eval().requires_grad_(False)
+            self._copy(device)
             self._borrowed = []
         generator = torch.Generator().manual_seed(0)
         probe = F.interpolate(torch.rand(2, shape[0], 8, 8, generator=generator), shape[1:]).to(
@@ -52,11 +52,12 @@ class Surrogate:
         lone = not logits[:, 0].any() and bool(((logits >= 0) & (logits <= 1)).all())
         guessed = lone or bool(are_probabilities(logits).all())
         self._softmax = guessed if model.outputs is None else model.outputs != "logits"
-        self._speed_up(probe, self._probe(probe) if self._softmax else logits)
         self.taps: list[nn.Module] = []
         """Inner layers whose feature maps can be read, shallowest first."""
         if isinstance(self.function, nn.Module):
-            self.taps = find_taps(self.function, lambda: self._probe(probe))
+            self._speed_up(self.function, probe, self._probe(probe) if self._softmax else logits)
+            with torch.enable_grad():
+                self.taps = find_taps(self.function, lambda: self(probe.requires_grad_()))
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Float32 logits over the surrogate's own classes."""
@@ -147,22 +148,21 @@ class Surrogate:
             raise ValueError(f"its output has shape {list(logits.shape)}, or is not finite")
         return logits.detach()
 
-    def _speed_up(self, probe: Tensor, expected: Tensor) -> None:
-        if not isinstance(self.function, nn.Module):
-            return
+    def _copy(self, device: torch.device) -> nn.Module:
+        assert isinstance(self.model.function, nn.Module)
+        self.function = copy.deepcopy(self.model.function).to(device).eval().requires_grad_(False)
+        return self.function
 
-        def fold(network: nn.Module) -> None:
-            fold_norms(network, lambda: self._forward(probe))
-
-        def convert(network: nn.Module) -> None:
+    def _speed_up(self, network: nn.Module, probe: Tensor, expected: Tensor) -> None:
+        """A change that moves the answer is undone, by taking a new copy."""
+        with torch.no_grad():
+            fold_norms(network, lambda: self(probe))
+            if (self(probe) - expected).norm() > 1e-4 * expected.norm():
+                network = self._copy(probe.device)
+        with contextlib.suppress(RuntimeError, TypeError):
             self._half, self._layout = half_pays(network, probe.device), torch.channels_last
             streamline(network, self._half, probe.device)
-
-        for change, tolerance in ((fold, 1e-4), (convert, 0.1)):
-            before = self.function, self._half, self._layout
-            with contextlib.suppress(RuntimeError, TypeError):
-                self.function = changed = copy.deepcopy(self.function)
-                change(changed)  # type: ignore[arg-type]
-                if (self._probe(probe) - expected).norm() <= tolerance * expected.norm():
-                    continue
-            self.function, self._half, self._layout = before
+            if (self._probe(probe) - expected).norm() <= 0.1 * expected.norm():
+                return
+        self._half, self._layout = False, torch.contiguous_format
+        self._copy(probe.device)

@@ -47,6 +47,10 @@ class GuidedRays(QueryAttack[State]):
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
         ray, draws = state.ray, task.draws.at(t)
+        if task.setting.random and t % 4 == 0:
+            # At the boundary half of the answers turn. The ball's face may lie well past it.
+            face = task.project(task.clean + ray.signs.view_as(task.clean))
+            ask(face, ray.radius < 255 * task.threat.per_value(face))
         steered = ask.live & ~ray.bisecting & (draws.at("kind").uniform() < 0.7)
         signs = ray.signs.view_as(task.clean)
         at = (task.clean + signs * task.threat.per_value(signs)).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""The three kinds of move, each of which gives a new latent perturbation.
+"""The four kinds of move, each of which gives a new latent perturbation.
 
 The latent may reach past the ball, and the image is its projection. A value that has been pushed
 outward again and again thus stays on the ball's face when one noisy step pulls it back.
@@ -15,7 +15,7 @@ from feint.attacks.base import Task
 from feint.attacks.score.square import patch_side, patched
 from feint.attacks.transfer.transforms import warped
 from feint.attacks.transfer.warp import denoised, logit_gradient, tilted
-from feint.core.rows import length, per_row, unit
+from feint.core.rows import is_large, length, per_row, unit
 
 _LAYERS = 3
 """How many of a surrogate's taps feature moves use. The shallow ones suit any victim's classes."""
@@ -60,6 +60,14 @@ class Proposal:
             return (maps * F.interpolate(mix, maps.shape[2:], mode="bilinear")).sum((1, 2, 3))
 
         direction = denoised(task.gradient(objective, task.project(task.clean + self.latent)))
+        return self._stepped(self.latent, direction, self.lean, self.share)
+
+    def by_wave(self) -> Tensor:
+        """A step along smooth noise, whose grain changes from step to step."""
+        channels, *size = self.latent.shape[1:]
+        cells = (12 if is_large(self.latent) else 4) * 2 ** (self.t % 3)
+        noise = self.task.draws.at(self.t, "wave").normal(channels, cells, cells)
+        direction = F.interpolate(noise, size, mode="bilinear")
         return self._stepped(self.latent, direction, self.lean, self.share)
 
     def by_patch(self) -> Tensor:

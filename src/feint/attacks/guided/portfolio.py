@@ -18,6 +18,7 @@ class Move(enum.IntEnum):
     CLASS = 0
     FEATURE = 1
     PATCH = 2
+    WAVE = 3
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Portfolio(Rows):
         shared = torch.zeros_like(task.goal.classes, dtype=torch.bool)
         for surrogate in task.surrogates:
             shared |= surrogate.position_of(task.goal.classes) >= 0
-        closed_set, open_set = task.clean.new_tensor([[[3, 0.5, 0.5]], [[0.4, 1.5, 1]]])
+        closed_set, open_set = task.clean.new_tensor([[[3, 0.5, 0.5, 0.5]], [[0.4, 1.5, 1, 1]]])
         payoff = where(shared, closed_set, open_set)
         return cls(payoff, torch.full_like(payoff, 0.6), torch.zeros_like(payoff[:, 0]))
 

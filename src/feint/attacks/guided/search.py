@@ -1,6 +1,7 @@
 """The guided search."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,14 +41,14 @@ class Guided(QueryAttack[State]):
     """Secant-guided search: feint's own method, with any surrogates or none. One query a step.
 
     It starts from a transferred example. Each query then tries a step on the surrogates' class
-    logits, a step on their inner features, or a patch, whichever has been paying for this image.
+    logits, a step on their inner features, a patch or smooth noise, whichever has been paying.
     Every step leans along the victim's own gradient, as fitted to all recent replies. A victim
     that gives only labels gets a search along rays instead, to which the settings do not apply.
 
     `warm` is the number of steps of the start and `passes` the surrogate passes of a class step;
     both follow --effort by default. `memory` is how many replies are fitted. Setting one of these
-    to 0, or `features`, `patches` or `adaptive` to false, leaves that part out. `overshoot` is how
-    many radii the latent perturbation may reach.
+    to 0, or `features`, `patches`, `waves` or `adaptive` to false, leaves that part out.
+    `overshoot` is how many radii the latent perturbation may reach.
     """
 
     warm: NonNegativeInt | None = None
@@ -55,6 +56,7 @@ class Guided(QueryAttack[State]):
     memory: NonNegativeInt | None = None
     features: bool = True
     patches: bool = True
+    waves: bool | None = None
     adaptive: bool = True
     overshoot: float = Field(default=1.6, ge=1)
 
@@ -77,11 +79,16 @@ class Guided(QueryAttack[State]):
 
     def start(self, task: Task, ask: Ask) -> State:
         answers, best = own_answers(task), Best.clean(task)
-        reply = ask(self._first(task, answers))
         window = self.memory or (48 if is_large(task.clean) else 192)
-        secants = Secants.empty(task.clean, reply.scores.shape[1], window)
-        secants.add(reply.pixels - best.x, _change(reply, best))
-        best = best.keep(reply, reply.answered)
+        secants = Secants.empty(task.clean, best.scores.shape[1], window)
+        for index, candidate in enumerate(self._openings(task, answers, ask)):
+            # A candidate that no surrogate has moved is not worth a second query.
+            reply = ask(candidate, (candidate != best.x).flatten(1).any(1) if index else None)
+            later = best.keep(reply, reply.answered)
+            secants.add(later.x - best.x, _change(reply, best))
+            best = later
+            if not ask.live.any():
+                break
         return State(best, best.x - task.clean, secants, Portfolio.initial(task), answers)
 
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
@@ -97,6 +104,9 @@ class Guided(QueryAttack[State]):
         # Until a top-k reply shows the target, only the surrogates know the way.
         kept |= (moves == Move.CLASS) & (goal.own(best.known.float()) == 0)
         kept &= reply.answered
+        if task.setting.random:
+            # The best reply is partly luck, so every worse one takes some of its lead away.
+            best = replace(best, scores=best.scores + 0.2 * _change(reply, best))
         return State(
             best.keep(reply, kept),
             where(kept, latent, state.latent),
@@ -105,20 +115,30 @@ class Guided(QueryAttack[State]):
             state.answers,
         )
 
-    def _first(self, task: Task, answers: list[Tensor]) -> Tensor:
-        """The transferred example, or Square's start where the surrogates have nothing to offer."""
+    def _openings(self, task: Task, answers: list[Tensor], ask: Ask) -> Iterator[Tensor]:
+        """Transferred examples, or Square's start where the surrogates have nothing to offer."""
+        guess = first_guess(task)
         if not task.surrogates or self.warm == 0:
-            return first_guess(task)
-        rivals = task.goal.rivals(task.clean_scores)
+            yield guess
+            return
+        rivals, targeted = task.goal.rivals(task.clean_scores), task.goal.targeted
         # On the long way to a target, the clean image's leading classes matter less.
-        shares = 0.5 * (rivals / 3).softmax(1) if task.goal.targeted else rivals.softmax(1)
-        steps = self.warm or task.setting.scaled(40 if task.goal.targeted else 20)
-        crafted = Warp().run(task, class_weights(task, answers, shares), steps)
-        return where((crafted != task.clean).flatten(1).any(1), crafted, first_guess(task))
+        shares = 0.5 * (rivals / 3).softmax(1) if targeted else rivals.softmax(1)
+        steps = self.warm or task.setting.scaled(40 if targeted else 20)
+        # Most untargeted images fall early, and hard large ones repay much more work.
+        multiples = [0.25] * (not targeted) + [1] + [2, 4] * is_large(guess)
+        stops = (
+            [max(1, round(steps * m)) for m in multiples] if task.setting.budget > 4 else [steps]
+        )
+        weights = class_weights(task, answers, shares)
+        for crafted in Warp().stages(task, weights, steps, stops, lambda: ask.live):
+            yield where((crafted != task.clean).flatten(1).any(1), crafted, guess)
 
     def _offered(self, task: Task) -> list[bool]:
         guided = [bool(task.surrogates) and wanted for wanted in (self.passes != 0, self.features)]
-        return [*guided, self.patches or not any(guided)]
+        # A patch changes too little to show through noise.
+        others = [*guided, self.patches and not task.setting.random]
+        return [*others, self.waves is not False or not any(others)]
 
     def _propose(self, state: State, task: Task, t: int, moves: Tensor) -> Tensor:
         best, latent = state.best, torch.empty_like(state.latent)
@@ -128,6 +148,7 @@ class Guided(QueryAttack[State]):
         for move in moves.unique().tolist():
             rows = moves == move
             part, share = task[rows], state.portfolio.share[rows, move]
+            share = share.clamp(min=0.8) if task.setting.random else share
             proposal = Proposal(part, t, state.latent[rows], lean[rows], share, self.overshoot)
             if move == Move.CLASS:
                 rivals = part.goal.rivals(2 * best.scores[rows]).softmax(1)
@@ -136,6 +157,8 @@ class Guided(QueryAttack[State]):
                 latent[rows] = proposal.by_classes(weights, passes)
             elif move == Move.FEATURE:
                 latent[rows] = proposal.by_features()
+            elif move == Move.WAVE:
+                latent[rows] = proposal.by_wave()
             else:
                 latent[rows] = proposal.by_patch()
             task.passes[rows] = part.passes

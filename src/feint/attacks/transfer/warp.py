@@ -43,29 +43,32 @@ class Warp(TransferAttack):
     def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
         """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
         everyone = torch.ones_like(task.passes, dtype=torch.bool)
-        return next(self.stages(task, weights, [steps], lambda: everyone))
+        return next(self.stages(task, weights, steps, [steps], lambda: everyone))
 
     def stages(
         self,
         task: Task,
         weights: Sequence[Tensor],
+        steps: int,
         stops: Sequence[int],
         live: Callable[[], Tensor],
     ) -> Iterator[Tensor]:
-        """The example after each of a rising series of steps. Only live rows cost passes."""
-        steps = stops[-1]
+        """The example at each of the `stops`, which may lie past the planned `steps`.
+
+        Only live rows cost passes.
+        """
         z, velocity = task.clean, torch.zeros_like(task.clean)
         # The views' noise must average out: over all steps where the warps are strong, and
         # through shrinking steps where they are mild.
         momentum, shrink = (1.0, 0.0) if is_large(z) else (0.8, 0.8)
         momentum = momentum if self.momentum is None else self.momentum
-        for t in range(steps):
+        for t in range(max(stops)):
             gradient = torch.zeros_like(z)
             for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True)):
                 draws, wanted = task.draws.at(t, index), own.any(1) & live()
                 gradient += logit_gradient(task, surrogate, z, own, draws, wanted)
             velocity = momentum * velocity + gradient
-            share = max(0.25 * (1 - shrink * t / steps), 1 / steps)
+            share = max(0.25 * (1 - shrink * min(t / steps, 1)), 1 / steps)
             size = share * task.threat.per_value(z)
             z = task.threat.clip(z + size * task.threat.steepest(velocity), task.clean)
             if t + 1 in stops:
