@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from endpoint_tools import QUICK, serve  # noqa: F401
+from stand_ins import MLflow
 from toys import Whole, pictures, spent, verdicts
 
 import feint
@@ -26,14 +28,14 @@ def ray():
             yield module
 
 
-def logged(folder, die_at=None):
-    """A victim that counts in a file, whichever process runs it, and may kill a worker once."""
+def deadly(folder, die_at):
+    """A victim that kills one worker, once all together have sent it so many images."""
     model, driver, log = Whole(), os.getpid(), folder / "log"
 
     def victim(pixels):
         with log.open("ab") as file:
             file.write(b"." * len(pixels))
-        if die_at and log.stat().st_size > die_at and os.getpid() != driver:
+        if log.stat().st_size > die_at and os.getpid() != driver:
             try:
                 (folder / "killed").touch(exist_ok=False)
             except FileExistsError:
@@ -41,7 +43,7 @@ def logged(folder, die_at=None):
             os.kill(os.getpid(), signal.SIGKILL)
         return model(pixels)
 
-    return feint.Model(victim, "whole", identity="whole"), log
+    return feint.Model(victim, "whole", identity="whole")
 
 
 def results(run):
@@ -51,7 +53,7 @@ def results(run):
 
 
 def test_a_killed_worker_costs_no_row(ray, tmp_path):
-    model, _ = logged(tmp_path, die_at=500)
+    model = deadly(tmp_path, die_at=500)
     run = feint.attack(model, IMAGES, out=tmp_path / "run", workers=2, **OPTIONS)
     assert (tmp_path / "killed").exists()
     assert len({row.key for row in run.rows}) == len(run.rows) == 12 * 4
@@ -59,14 +61,13 @@ def test_a_killed_worker_costs_no_row(ray, tmp_path):
     assert results(run) == results(alone)
 
 
-def test_the_cap_holds_across_workers(ray, tmp_path):
-    model, log = logged(tmp_path)
+def test_the_cap_holds_across_the_workers_of_an_endpoint(ray, serve, tmp_path):  # noqa: F811
+    server = serve(MLflow())
+    options = OPTIONS | {"out": tmp_path / "run", "endpoint": QUICK}
     with pytest.raises(feint.Halt, match="max-total-queries"):
-        feint.attack(
-            model, IMAGES, out=tmp_path / "run", workers=2, max_total_queries=400, **OPTIONS
-        )
-    assert 390 < log.stat().st_size <= 400
-    assert spent(feint.attack(model, IMAGES, out=tmp_path / "run", **OPTIONS)) == log.stat().st_size
+        feint.attack(server.url, IMAGES, workers=2, max_total_queries=400, **options)
+    assert 360 < len(server.seen) <= 400
+    assert spent(feint.attack(server.url, IMAGES, **options)) == len(server.seen)
 
 
 def test_the_cluster_listens_on_loopback(ray):

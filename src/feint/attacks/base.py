@@ -47,7 +47,7 @@ class Setting:
     transfer: bool = False
     """Whether the run may only try finished examples."""
     random: bool = False
-    """Whether one image can get different answers."""
+    """Whether the answers to one image differ enough to mislead a search."""
     scores: Literal["true", "rounded", "distorted"] = "true"
     front: Callable[[Tensor], Tensor] = field(default=lambda pixels: pixels)
     """The victim's known preprocessing, through which `Task.gradient` differentiates."""

@@ -147,7 +147,7 @@ class Engagement:
             effort=options.effort,
             targeted=self.labelling.targeted,
             transfer=self.plan.command == "transfer",
-            random=diagnosis.random,
+            random=diagnosis.noisy,
             scores="distorted"
             if diagnosis.distorted
             else "rounded"

@@ -18,12 +18,16 @@ from feint.engine.oracle import Oracle, differ
 FIRST = 4
 """Images that show what the victim returns."""
 _HALVINGS, _REPEATS = 8, 4
+_FAINT = 0.02
+"""Noise in the top score's lead that a search can ignore."""
 _FEWEST_FOR_CHANCE, MOST_FOR_CHANCE = 20, 64
 
 
 @dataclass
 class Diagnosis:
     random: bool = False
+    noisy: bool = False
+    """Random enough to hide the gain of a small step."""
     rounded: bool = False
     distorted: bool = False
     """The scores do not fall towards the decision boundary."""
@@ -59,7 +63,10 @@ class Preflight:
     def diagnose(self, searching: bool) -> Diagnosis:
         """`searching` says that an attack could make use of knowing the scores to be distorted."""
         victim, found, seen, first = self._victim, Diagnosis(), self._seen, self._seen[0]
-        random = bool(differ(first[:2], self._ask(first.pixels[:2])).any())
+        # The same batch again, since low precision gives other batches other sums.
+        again = first if victim.feedback == "label" else self._ask(first.pixels)
+        random = bool(differ(first, again).any())
+        found.noisy = bool(((_lead(first) - _lead(again)).abs() > _FAINT).any())
         if victim.feedback == "label" or (searching and not random):
             ends = self._boundary(seen)
             if ends and victim.feedback == "label":
@@ -71,6 +78,7 @@ class Preflight:
                 gap = float(sum(_lead(end) for end in ends))
                 found.distorted = gap > max(2, 0.5 * float(_lead(first).mean()))
         found.random = self._line.random = self._line.random or random
+        found.noisy |= found.random and victim.feedback == "label"
         found.rounded = victim.feedback != "label" and all(map(_rounded, seen))
         found.distorted &= not found.rounded
         findings = {
