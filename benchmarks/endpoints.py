@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import math
 import multiprocessing
 import socket
 import tempfile
@@ -105,7 +106,13 @@ def throughput(counts: list[int], side: int, seconds: float) -> None:
                 )
             requests, first, last = busy
             rate = requests / (last - first)
-            print(f"{count} images at {side} px | {rate:.0f} a second | {rate / allowed:.0%}")
+            # Each step waits for all its replies, so its last round leaves connections idle.
+            ceiling = count / (CONNECTIONS * math.ceil(count / CONNECTIONS))
+            print(
+                f"{count} images at {side} px | {rate:.0f} a second | {rate / allowed:.0%} | "
+                f"at most {ceiling:.0%} in whole steps",
+                flush=True,
+            )
 
 
 def tagging(attacks: list[str], images: int, port: int) -> None:

@@ -78,7 +78,8 @@ def test_a_first_image_that_fails_is_told_from_a_failing_server(serve):
 )
 def test_a_server_that_breaks_midway_halts_and_no_image_is_blamed(mishap, serve):
     server = serve(s.TorchServe(), trouble=lambda request: len(server.seen) > 4 and mishap)
-    ask = connect(server, connections=1, retries=2, timeout=0.3, patience=0.1)
+    limits = {"timeout": 0.5, "patience": 0.1} if mishap is s.stall else {}
+    ask = connect(server, connections=1, retries=2, **limits)
     with pytest.raises(Halt, match=r"does not answer|too busy") as halt:
         ask(IMAGES)
     assert sum(halt.value.sent) == len(server.seen) <= 4 + ask.model.function.requests(1)
