@@ -126,7 +126,7 @@ class Chart:
             x = self.x.place(value, xs, _LEFT, _RIGHT)
             yield _tag("path", d=f"M{x} {_BOTTOM}v5", stroke="#8c959f")
             if x - _LETTER * len(label) / 2 >= free:
-                free = x + _LETTER * len(label) / 2
+                free = x + _LETTER * (len(label) / 2 + 1)
                 yield _text(label, x, _BOTTOM + 19)
         yield _text(self.x.title, (_LEFT + _RIGHT) / 2, _BOTTOM + 37)
         yield _text(self.y.title, -(_TOP + _BOTTOM) / 2, 12, transform="rotate(-90)")
