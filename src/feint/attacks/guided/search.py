@@ -19,6 +19,7 @@ from feint.attacks.label.rays import RayS
 from feint.attacks.score.greedy import Best
 from feint.attacks.score.square import first_guess
 from feint.attacks.transfer.warp import Warp, class_weights, own_answers
+from feint.core.goal import Goal
 from feint.core.reply import Ask, Reply
 from feint.core.rows import Rows, is_large, unit, where
 
@@ -94,11 +95,13 @@ class Guided(QueryAttack[State]):
     def step(self, state: State, task: Task, t: int, ask: Ask) -> State:
         best, goal = state.best, task.goal
         moves = state.portfolio.choose(self._offered(task), self.adaptive, task.draws.at(t, "move"))
-        latent = self._propose(state, task, t, moves)
+        focus = _focus(best, goal)
+        latent = self._propose(state, task, t, moves, focus * best.scores)
         reply = ask(task.project(task.clean + latent))
         state.secants.add(reply.pixels - best.x, _change(reply, best))
 
-        gain = goal.log_odds(best.scores) - goal.log_odds(reply.scores)
+        gain = goal.log_odds(focus * best.scores) - goal.log_odds(focus * reply.scores)
+        gain = gain / focus[:, 0]
         # A slightly worse image is kept too, which carries the search over small bumps.
         kept = gain >= -0.5 * state.portfolio.typical
         # Until a top-k reply shows the target, only the surrogates know the way.
@@ -140,18 +143,18 @@ class Guided(QueryAttack[State]):
         others = [*guided, self.patches and not task.setting.random]
         return [*others, self.waves is not False or not any(others)]
 
-    def _propose(self, state: State, task: Task, t: int, moves: Tensor) -> Tensor:
-        best, latent = state.best, torch.empty_like(state.latent)
+    def _propose(self, state: State, task: Task, t: int, moves: Tensor, scores: Tensor) -> Tensor:
+        latent = torch.empty_like(state.latent)
         lean = torch.zeros_like(latent)
         if self.memory != 0:
-            lean = _LEAN * unit(state.secants.gradient(task.goal.contrast(best.scores), latent))
+            lean = _LEAN * unit(state.secants.gradient(task.goal.contrast(scores), latent))
         for move in moves.unique().tolist():
             rows = moves == move
             part, share = task[rows], state.portfolio.share[rows, move]
             share = share.clamp(min=0.8) if task.setting.random else share
             proposal = Proposal(part, t, state.latent[rows], lean[rows], share, self.overshoot)
             if move == Move.CLASS:
-                rivals = part.goal.rivals(2 * best.scores[rows]).softmax(1)
+                rivals = part.goal.rivals(scores[rows]).softmax(1)
                 weights = class_weights(part, [answer[rows] for answer in state.answers], rivals)
                 passes = self.passes or task.setting.scaled(3 if is_large(latent) else 6)
                 latent[rows] = proposal.by_classes(weights, passes)
@@ -163,6 +166,11 @@ class Guided(QueryAttack[State]):
                 latent[rows] = proposal.by_patch()
             task.passes[rows] = part.passes
         return latent
+
+
+def _focus(best: Best, goal: Goal) -> Tensor:
+    """[N, 1] factors for the scores. Far from the goal many rivals matter, and near it only one."""
+    return 1.5 + 5 / (goal.margin(best.scores).abs()[:, None] + 0.1)
 
 
 def _change(reply: Reply, best: Best) -> Tensor:
