@@ -52,7 +52,7 @@ def line(row: str, attacks: list[str], tune: bool) -> str:
     right = first.fooled + first.resisted + first.skipped
     cells = [
         share(f.fooled, f.fooled + f.resisted)
-        + ("" if mode == "afterwards" else f", {f.mean_queries:.0f}")
+        + ("" if mode == "afterwards" else f", {f.mean_queries:.1f}")
         + (f", {f.error} errors" if f.error else "")
         for f in figures
     ]
