@@ -101,7 +101,7 @@ def test_algorithm_1_sends_the_papers_candidates(weights, fresh, monkeypatch):
     network = load_autoencoder(weights())
     draws = Draws.of(0, [("00000", "DifAttack")], x.device)
     mu = 0.1 * draws.at("mu").normal(*x.shape[1:])  # In the paper's [-1, 1] units.
-    for t, sent in enumerate(torch.stack(victim.seen[2:]).split(3)):
+    for t, sent in enumerate(torch.stack(victim.seen[-9:]).split(3)):
         gamma, v = draws.at(t).normal(3, *x.shape[1:])[0], x.expand(3, -1, -1, -1)
         change = decode(network, x + (mu + 0.1 * gamma) / 2, v) - decode(network, v, v)
         expected = (x + change.clamp(-8 / 255, 8 / 255)).clamp(0, 1)
