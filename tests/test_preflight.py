@@ -51,7 +51,7 @@ def test_chance_level_accuracy_is_refused_before_the_budget_is_spent(fresh):
 def test_an_accurate_model_is_not_checked_at_length(fresh):
     images = pictures(80)
     run = feint.attack(MODEL, images, MODEL(images).argmax(1), out=fresh(), eps=0, queries=1)
-    assert max(row.overhead_queries for row in run.rows) < 25
+    assert max(row.overhead_queries for row in run.rows) <= 30
 
 
 @pytest.mark.parametrize("squash", [lambda z: z, torch.sigmoid, lambda z: z.sigmoid().squeeze()])

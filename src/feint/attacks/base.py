@@ -14,7 +14,6 @@ from feint.core.errors import Refusal
 from feint.core.goal import Goal
 from feint.core.reply import Ask, Feedback, Reply
 from feint.core.rows import Rows, spans
-from feint.core.settings import Amount as Amount
 from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
 

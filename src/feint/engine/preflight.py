@@ -66,7 +66,7 @@ class Preflight:
         # The same batch again, since low precision gives other batches other sums.
         again = first if victim.feedback == "label" else self._ask(first.pixels)
         random = bool(differ(first, again).any())
-        found.noisy = bool(((_lead(first) - _lead(again)).abs() > _FAINT).any())
+        found.noisy = random and bool(((_lead(first) - _lead(again)).abs() > _FAINT).any())
         if victim.feedback == "label" or (searching and not random):
             ends = self._boundary(seen)
             if ends and victim.feedback == "label":

@@ -9,12 +9,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from feint.attacks.base import Amount, Needs, QueryAttack, Setting, Task
+from feint.attacks.base import Needs, QueryAttack, Setting, Task
 from feint.attacks.transfer.classic import TransferStart
 from feint.core.errors import Refusal
 from feint.core.files import fingerprint
 from feint.core.reply import Ask
 from feint.core.rows import Rows, spans
+from feint.core.settings import Amount
 from feint.models.precision import autocast, half_pays
 from feint.networks.autoencoder import FoldedAutoencoder
 from feint.networks.weights import load_autoencoder

@@ -8,10 +8,11 @@ import torch
 from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor
 
-from feint.attacks.base import Amount, Needs, Task, TransferAttack
+from feint.attacks.base import Needs, Task, TransferAttack
 from feint.attacks.transfer.transforms import diversified, smoothed
 from feint.core.draws import Draws
 from feint.core.rows import per_row, spans
+from feint.core.settings import Amount
 
 Copies = Iterator[tuple[float, Tensor]]
 """Weighted copies of the iterate, each a differentiable function of it, made one at a time."""
