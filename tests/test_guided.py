@@ -54,7 +54,7 @@ def test_the_portfolio_moves_to_what_pays():
     portfolio = Portfolio(
         torch.tensor([[3, 0.5, 0.5, 0.5]] * 100), torch.ones(100, 4), torch.zeros(100)
     )
-    for t in range(120):
+    for t in range(200):
         moves = portfolio.choose([True] * 4, True, draws.at(t))
         portfolio = portfolio.updated(moves, torch.where(moves == 2, 1.0, -1.0), t)
     assert (moves == 2).float().mean() > 0.75

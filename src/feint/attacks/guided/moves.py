@@ -1,8 +1,4 @@
-"""The four kinds of move, each of which gives a new latent perturbation.
-
-The latent may reach past the ball, and the image is its projection. A value that has been pushed
-outward again and again thus stays on the ball's face when one noisy step pulls it back.
-"""
+"""The four kinds of move, each of which gives a new latent perturbation: see `confined`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +10,8 @@ from torch.nn import functional as F
 from feint.attacks.base import Task
 from feint.attacks.score.square import patch_side, patched
 from feint.attacks.transfer.transforms import warped
-from feint.attacks.transfer.warp import denoised, logit_gradient, tilted
-from feint.core.rows import is_large, length, per_row, unit
+from feint.attacks.transfer.warp import confined, denoised, evened, logit_gradient, tilted
+from feint.core.rows import is_large, per_row, unit
 
 _LAYERS = 3
 """How many of a surrogate's taps feature moves use. The shallow ones suit any victim's classes."""
@@ -83,13 +79,7 @@ class Proposal:
 
     def _stepped(self, latent: Tensor, direction: Tensor, lean: Tensor, share: Tensor) -> Tensor:
         threat = self.task.threat
-        radius = threat.per_value(latent)
-        if threat.norm == "linf":
-            # A gradient's few large values would be clipped away, and leave the rest unmoved.
-            direction = direction.sign() * direction.abs().sqrt()
         # A step much below one grey level would round to no change at all.
-        size = per_row(radius * share, latent).clamp(min=0.3 / 255)
-        latent = latent + size * unit(unit(direction) + lean)
-        if threat.norm == "l2":
-            return latent * (threat.eps / length(latent)).clamp(max=1)
-        return latent.clamp(-self.overshoot * radius, self.overshoot * radius)
+        size = per_row(threat.per_value(latent) * share, latent).clamp(min=0.3 / 255)
+        step = size * unit(evened(direction, threat) + lean)
+        return confined(latent + step, threat, self.overshoot)

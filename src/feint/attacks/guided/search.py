@@ -128,13 +128,13 @@ class Guided(QueryAttack[State]):
         # On the long way to a target, the clean image's leading classes matter less.
         shares = 0.5 * (rivals / 3).softmax(1) if targeted else rivals.softmax(1)
         steps = self.warm or task.setting.scaled(40 if targeted else 20)
-        # Most untargeted images fall early, and hard large ones repay much more work.
-        multiples = [0.25] * (not targeted) + [1] + [2, 4] * is_large(guess)
+        # Most images fall early, and hard large ones repay much more work.
+        multiples = [0.25, *[0.5] * targeted, 1, *[2, 4] * is_large(guess)]
         stops = (
             [max(1, round(steps * m)) for m in multiples] if task.setting.budget > 4 else [steps]
         )
         weights = class_weights(task, answers, shares)
-        for crafted in Warp().stages(task, weights, steps, stops, lambda: ask.live):
+        for crafted in Warp().stages(task, weights, stops, lambda: ask.live):
             yield where((crafted != task.clean).flatten(1).any(1), crafted, guess)
 
     def _offered(self, task: Task) -> list[bool]:
@@ -156,7 +156,7 @@ class Guided(QueryAttack[State]):
             if move == Move.CLASS:
                 rivals = part.goal.rivals(scores[rows]).softmax(1)
                 weights = class_weights(part, [answer[rows] for answer in state.answers], rivals)
-                passes = self.passes or task.setting.scaled(3 if is_large(latent) else 6)
+                passes = self.passes or task.setting.scaled(3)
                 latent[rows] = proposal.by_classes(weights, passes)
             elif move == Move.FEATURE:
                 latent[rows] = proposal.by_features()

@@ -11,19 +11,22 @@ from feint.attacks.base import Needs, Task, TransferAttack
 from feint.attacks.transfer.transforms import smoothed, warped
 from feint.core.draws import Draws
 from feint.core.errors import Refusal
-from feint.core.rows import is_large, spans, unit, where
+from feint.core.rows import is_large, length, spans, unit, where
+from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
+
+_OVERSHOOT = 2.2
 
 
 class Warp(TransferAttack):
-    """Momentum steps on class logits, under random zoom, turn, shift, flip and colour.
+    """Shrinking steps on class logits, under random zoom, turn, shift, flip and colour.
 
     One pass a step for each surrogate; `steps` defaults to 60 untargeted and 200 targeted, times
     the run's effort. A surrogate that lacks the image's class is pushed off its own answer.
     """
 
     steps: PositiveInt | None = None
-    momentum: float | None = Field(default=None, ge=0)
+    momentum: float = Field(default=0, ge=0)
 
     @property
     def needs(self) -> Needs:
@@ -43,36 +46,47 @@ class Warp(TransferAttack):
     def run(self, task: Task, weights: Sequence[Tensor], steps: int) -> Tensor:
         """`weights` are each surrogate's [N, classes]. A row with none costs no pass."""
         everyone = torch.ones_like(task.passes, dtype=torch.bool)
-        return next(self.stages(task, weights, steps, [steps], lambda: everyone))
+        return next(self.stages(task, weights, [steps], lambda: everyone))
 
     def stages(
         self,
         task: Task,
         weights: Sequence[Tensor],
-        steps: int,
         stops: Sequence[int],
         live: Callable[[], Tensor],
     ) -> Iterator[Tensor]:
-        """The example at each of the `stops`, which may lie past the planned `steps`.
-
-        Only live rows cost passes.
-        """
-        z, velocity = task.clean, torch.zeros_like(task.clean)
-        # The views' noise must average out: over all steps where the warps are strong, and
-        # through shrinking steps where they are mild.
-        momentum, shrink = (1.0, 0.0) if is_large(z) else (0.8, 0.8)
-        momentum = momentum if self.momentum is None else self.momentum
+        """The example after each of these numbers of steps. Only live rows cost passes."""
+        latent, velocity = torch.zeros_like(task.clean), torch.zeros_like(task.clean)
         for t in range(max(stops)):
-            gradient = torch.zeros_like(z)
+            # Each surrogate sees what the one before it did, which gets more from a pass.
             for index, (surrogate, own) in enumerate(zip(task.surrogates, weights, strict=True)):
-                draws, wanted = task.draws.at(t, index), own.any(1) & live()
-                gradient += logit_gradient(task, surrogate, z, own, draws, wanted)
-            velocity = momentum * velocity + gradient
-            share = max(0.25 * (1 - shrink * min(t / steps, 1)), 1 / steps)
-            size = share * task.threat.per_value(z)
-            z = task.threat.clip(z + size * task.threat.steepest(velocity), task.clean)
+                at, draws = (
+                    task.threat.clip(task.clean + latent, task.clean),
+                    task.draws.at(t, index),
+                )
+                gradient = logit_gradient(task, surrogate, at, own, draws, own.any(1) & live())
+                velocity = gradient.add_(velocity, alpha=self.momentum)
+                # The views' noise averages out as the steps shrink.
+                share = 1.5 / (1 + t * len(weights) + index) ** 0.5
+                step = share * task.threat.per_value(at) * evened(velocity, task.threat)
+                latent = confined(latent + step, task.threat, _OVERSHOOT)
             if t + 1 in stops:
-                yield task.project(z)
+                yield task.project(task.clean + latent)
+
+
+def evened(direction: Tensor, threat: Threat) -> Tensor:
+    """Of unit size. Under L∞ a gradient's few large values would be clipped away, and leave the
+    rest unmoved, so their roots are taken."""
+    return unit(direction.abs().sqrt().copysign(direction) if threat.norm == "linf" else direction)
+
+
+def confined(latent: Tensor, threat: Threat, overshoot: float) -> Tensor:
+    """A perturbation whose projection is the image. Under L∞ it may reach `overshoot` radii, so a
+    value pushed outward again and again stays on the ball's face when one noisy step pulls back."""
+    if threat.norm == "l2":
+        return latent * (threat.eps / length(latent)).clamp(max=1)
+    reach = overshoot * threat.per_value(latent)
+    return latent.clamp(-reach, reach)
 
 
 @torch.no_grad()
