@@ -2,6 +2,7 @@
 
 import time
 
+import onnx  # noqa: F401  Once it is imported, a copy is tried sooner.
 import pytest
 import torch
 from torch import nn

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -35,7 +36,9 @@ class Faster:
         size = sum(parameter.numel() for parameter in module.parameters())
         # Hooks are there to see or change every call, and a trace would run them once.
         hooked = any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
-        self._patience = torch.inf if hooked or size > _LARGEST else 0.15 + size * 2e-8
+        # Seconds that a copy takes to make. A process's first one pays for the imports too.
+        cost = 0.15 + size * 2e-8 + 0.8 * ("onnx" not in sys.modules)
+        self._patience = torch.inf if hooked or size > _LARGEST else cost
         self._copy: Function | None = None
         self._shape, self._calls, self._chunk = torch.Size(), 0, 1 << 30
 
