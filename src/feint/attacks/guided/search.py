@@ -129,7 +129,9 @@ class Guided(QueryAttack[State]):
         shares = 0.5 * (rivals / 3).softmax(1) if targeted else rivals.softmax(1)
         steps = self.warm or task.setting.scaled(40 if targeted else 20)
         # Most images fall early, and hard large ones repay much more work.
-        multiples = [0.25, *[0.5] * targeted, 1, *[2, 4] * is_large(guess)]
+        multiples = [0.25, 0.5, 1] if targeted else [0.25, 1]
+        if is_large(guess):
+            multiples += [2, 4] if targeted else [0.05, 2, 4]
         stops = (
             [max(1, round(steps * m)) for m in multiples] if task.setting.budget > 4 else [steps]
         )
