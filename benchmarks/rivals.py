@@ -53,7 +53,7 @@ def art_square(work, size, count, budget):
     attack = SquareAttack(
         classifier, max_iter=budget, eps=work.eps, p_init=0.1, batch_size=size, verbose=False
     )
-    attack.generate(work.images[:count].numpy(), work.labels[:count].numpy())
+    attack.generate(work.images[:count].cpu().numpy(), work.labels[:count].cpu().numpy())
     return model.seen
 
 
@@ -70,7 +70,8 @@ def plain_cdam(work, size, count, steps):
         z, velocity = images, 0
         for _ in range(steps):
             noise, gradient = 0.1 * torch.randn_like(z), 0
-            alone = [torch.where(kept.view(3, 1, 1), z, 0.5) for kept in torch.eye(3).bool()]
+            masks = torch.eye(3, device=z.device).bool()
+            alone = [torch.where(kept.view(3, 1, 1), z, 0.5) for kept in masks]
             views = [*((0.2, view) for view in (z, *alone)), (0.5, z + noise), (0.5, z - noise)]
             for weight, view in views:
                 for scale in (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16):
@@ -85,12 +86,12 @@ def plain_cdam(work, size, count, steps):
 @torch.no_grad()
 def published_difattack(work, size, count, weights, budget, tau=8):
     """One image at a time, with two decoder and two victim passes for each candidate."""
-    network, queries = load_autoencoder(weights), 0
+    network, queries = load_autoencoder(weights).to(work.images.device), 0
     for image, label in batches(work, 1, min(count or 16, 16)):
         visual = [level.expand(tau, -1, -1, -1) for level in network.encode(image)]
         mean = 0.05 * torch.randn_like(image)
         for _ in range(budget // tau):
-            noise = torch.randn(tau, *image.shape[1:])
+            noise = torch.randn(tau, *image.shape[1:], device=image.device)
             latent = network.encode(image + mean + 0.05 * noise)
             for _ in range(2):
                 decoded = network.decode(network.fuse(latent, visual), image.shape)

@@ -16,7 +16,11 @@ import torch
 from cases import QUERY, RUNS
 
 import feint
-from feint.audit.options import Inputs
+from feint.audit.options import Inputs, choose_device
+from feint.models.loading import load
+
+DEVICE = choose_device(None)
+GPU = DEVICE.type == "cuda"
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Workload:
 
     @functools.cached_property
     def model(self):
-        return feint.load(self.spec.victims[0])
+        return load(self.spec.victims[0], DEVICE)
 
     @functools.cached_property
     def file(self):
@@ -50,7 +54,7 @@ class Workload:
             right = (
                 (pixels, label)
                 for pixels, label in pairs
-                if self.spec.target != label == self.plain(pixels[None] / 255).argmax()
+                if self.spec.target != label == self.plain(pixels[None].to(DEVICE) / 255).argmax()
             )
             images, labels = zip(*itertools.islice(itertools.cycle(right), self.count), strict=True)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,11 +63,11 @@ class Workload:
 
     @functools.cached_property
     def images(self):
-        return torch.from_numpy(np.load(self.file)["images"]) / 255
+        return torch.from_numpy(np.load(self.file)["images"]).to(DEVICE) / 255
 
     @functools.cached_property
     def labels(self):
-        return torch.from_numpy(np.load(self.file)["labels"])
+        return torch.from_numpy(np.load(self.file)["labels"]).to(DEVICE)
 
     def plain(self, pixels):
         return self.model.function(self.model.preprocess(pixels))
@@ -72,7 +76,7 @@ class Workload:
         """The run, and the seconds of the whole call. Models are loaded before it."""
         options = {"eps": self.spec.eps, "target": self.spec.target} | options
         if "surrogate" in options:
-            options["surrogate"] = [feint.load(text) for text in options["surrogate"]]
+            options["surrogate"] = [load(text, DEVICE) for text in options["surrogate"]]
         inputs = self.model, self.images, self.labels
         with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
             start = time.time()
@@ -112,6 +116,11 @@ class Timed:
     def queries(self):
         return sum(row.queries for row in self.run.rows)
 
+    @property
+    def attacking(self):
+        """Seconds without the preflight, the files and the report."""
+        return sum(row.seconds for row in self.run.rows)
+
 
 def spawn(*arguments):
     """Run Python, and return its peak memory in megabytes."""
@@ -130,5 +139,5 @@ def spawn(*arguments):
 SMALL, MANY, LARGE = (
     Workload("C10-U-resnet", 8),
     Workload("C10-U-resnet", 1000),
-    Workload("IN-U", 16),
+    Workload("IN-U", 128 if GPU else 16),
 )

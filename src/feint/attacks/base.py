@@ -1,7 +1,8 @@
 """What an attack is given, what it declares, and the two shapes that it can take."""
 
+import operator
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -50,6 +51,8 @@ class Setting:
     scores: Literal["true", "rounded", "distorted"] = "true"
     front: Callable[[Tensor], Tensor] = field(default=lambda pixels: pixels)
     """The victim's known preprocessing, through which `Task.gradient` differentiates."""
+    replay: Callable[..., Tensor] = operator.call
+    """Calls a function with its arguments, through `Graphs` where they suit the run."""
 
     def scaled(self, passes: int) -> int:
         """A default amount of surrogate work, at this run's effort."""
@@ -86,20 +89,34 @@ class Task(Rows):
     def project(self, candidates: Tensor) -> Tensor:
         return self.threat.project(candidates, self.clean)
 
-    @torch.enable_grad()
     def gradient(
-        self, objective: Callable[[Tensor, Tensor], Tensor], at: Tensor, where: Tensor | None = None
+        self,
+        objective: Callable[..., Tensor],
+        at: Tensor,
+        where: Tensor | None = None,
+        given: Sequence[object] = (),
     ) -> Tensor:
-        """The gradient of `objective(pixels, rows)` in one pass a row, and zero where masked."""
-        where = torch.ones_like(self.passes, dtype=torch.bool) if where is None else where
-        result, chosen = torch.zeros_like(at), where.nonzero()[:, 0]
+        """The gradient of `objective(pixels, rows)` in one pass a row, and zero where masked.
+
+        An objective that reads only `given` takes that in place of `rows`, and can be replayed.
+        """
+        every = torch.arange(len(at), device=at.device)
+        result, chosen = torch.zeros_like(at), every if where is None else every[where]
+        call = self.setting.replay if given else operator.call
         for span in spans(len(chosen), self.setting.batch_size):
-            pixels = at[chosen[span]].requires_grad_()
-            gain = objective(self.setting.front(pixels), chosen[span]).sum()
-            (gradient,) = torch.autograd.grad(gain, pixels)
-            result[chosen[span]] = gradient.nan_to_num(0, 0, 0)
-        self.passes += where
+            rows = chosen[span]
+            more = [v[rows] if isinstance(v, Tensor) else v for v in given] or [rows]
+            result[rows] = call(_gradient, objective, self.setting.front, at[rows], *more)
+        self.passes += 1 if where is None else where
         return result
+
+
+@torch.enable_grad()
+def _gradient(
+    objective: Callable[..., Tensor], front: Callable[[Tensor], Tensor], at: Tensor, *more: object
+) -> Tensor:
+    at = at.detach().requires_grad_()
+    return torch.autograd.grad(objective(front(at), *more).sum(), at)[0].nan_to_num(0, 0, 0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feint.attacks.auto import Auto
 from feint.attacks.base import Attack, Pool, QueryAttack, Setting
@@ -19,6 +19,7 @@ from feint.audit.surrogates import with_heads
 from feint.core.classes import Classes
 from feint.core.draws import key_of
 from feint.core.errors import Refusal
+from feint.core.graphs import Graphs
 from feint.core.rows import batch_for
 from feint.data.images import Item
 from feint.engine.line import Line
@@ -43,6 +44,7 @@ class Engagement:
         self.most = 1 << 30
         """The largest batch that has not run out of memory."""
         self._faced: dict[int, Surrogate] = {}
+        self._graphs = Graphs()
         self._pool = functools.cache(self._read_pool)
         self._check()
 
@@ -156,6 +158,10 @@ class Engagement:
         )
         if (options.remove_top or 1) > 1:
             setting = replace(setting, scores="true")  # Labels cannot show this goal.
+        # A graph would freeze a defence's draws, and whatever a plain function does in Python.
+        modules = all(isinstance(surrogate.function, nn.Module) for surrogate in surrogates)
+        if modules and not self.line.defences and not self.victim.open:
+            setting = replace(setting, replay=self._graphs)
         return replace(setting, front=self.line.imitated) if _adapts(job) else setting
 
     def attack(self, job: Job) -> Attack:

@@ -1,9 +1,11 @@
 """Attacks a plan's images, cohort by cohort, and hands over each row as soon as it is known."""
 
+import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from feint.attacks.base import QueryAttack, Task, TransferAttack
 from feint.audit.engagement import Engagement
+from feint.audit.evidence import described
 from feint.audit.plan import Job, Plan
 from feint.audit.screening import screen
 from feint.audit.store import Sink
@@ -19,8 +22,7 @@ from feint.audit.summary import Key, Row
 from feint.core.draws import Draws
 from feint.core.errors import Halt, Refusal
 from feint.core.files import fingerprint
-from feint.core.rows import batch_for, spans
-from feint.core.threat import Threat, to_levels
+from feint.core.rows import batch_for, is_large, spans
 from feint.data.images import Item
 from feint.engine.cohort import Outcome, cohort_size, judge, search, undone_by
 from feint.engine.line import Allowance
@@ -136,13 +138,19 @@ class Runner:
     ) -> None:
         oracle, written = engagement.oracle(task.clean), set()
         oracle.engage(task.goal, task.threat, task.setting.budget)
+        describe = functools.partial(described, engagement.victim, task.cpu())
         try:
-            outcomes = self._attack(engagement, job, task, oracle, cohort)
+            groups = self._attack(engagement, job, task, oracle, cohort)
             if engagement.afterwards:
-                outcomes = undone_by(engagement.defended, [*outcomes], task, oracle)
-            for outcome in outcomes:
-                self._record(engagement, job, items[outcome.index], task, outcome)
-                written.add(outcome.index)
+                outcomes = [*itertools.chain.from_iterable(groups)]
+                groups = [[*undone_by(engagement.defended, outcomes, task, oracle)]]
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                # Compressing large images can take longer than a GPU takes to attack them.
+                each = pool.map if is_large(task.clean) else map
+                for group in groups:
+                    for outcome, (fields, files) in zip(group, each(describe, group), strict=True):
+                        self._write(engagement, job, items[outcome.index], fields, *files)
+                        written.add(outcome.index)
         finally:
             # What an interrupted search spent is billed when its image is attacked again.
             for index, spent in enumerate(oracle.spent()):
@@ -151,7 +159,7 @@ class Runner:
 
     def _attack(
         self, engagement: Engagement, job: Job, task: Task, oracle: Oracle, cohort: Cohort
-    ) -> Iterator[Outcome]:
+    ) -> Iterable[list[Outcome]]:
         attack, setting = engagement.attack(job), task.setting
         if attack.needs.surrogates == "same classes" and any(
             (surrogate.position_of(task.goal.classes) < 0).any() for surrogate in setting.surrogates
@@ -175,48 +183,13 @@ class Runner:
         ]
         if missing := [row for row, key in enumerate(keys) if key not in cohort.crafted]:
             part, clock = task[torch.tensor(missing)], time.perf_counter()
-            crafted = attack.craft(part)
+            crafted, spent = attack.craft(part), part.passes.tolist()  # This waits for a GPU.
             seconds = (time.perf_counter() - clock) / len(missing)
-            for row, image, passes in zip(missing, crafted, part.passes.tolist(), strict=True):
+            for row, image, passes in zip(missing, crafted, spent, strict=True):
                 cohort.crafted[keys[row]] = image, passes, seconds
         images, costs, times = zip(*(cohort.crafted[key] for key in keys), strict=True)
         task.passes = task.passes.new_tensor(costs)
-        return judge(torch.stack(images), max(times), task, oracle)
-
-    def _record(
-        self, engagement: Engagement, job: Job, item: Item, task: Task, outcome: Outcome
-    ) -> None:
-        assert task.reply is not None
-        victim, row = engagement.victim, outcome.index
-        label, goal = victim.stored(int(task.reply.label[row])), int(task.goal.classes[row])
-        fault = outcome.fault
-        if victim.vocabulary and victim.vocabulary.awaits(goal):
-            fault = fault or (
-                f"the model has never answered '{victim.stored(goal)}': check its spelling, or "
-                "list the model's classes with --classes"
-            )
-        fields: dict[str, Any] = {
-            "status": "error" if fault else "resisted",
-            "reason": fault or ("the defence undid the example" if outcome.undone else None),
-            "label": label,
-            "target": victim.stored(goal) if task.goal.targeted else None,
-            "prediction": label,
-            "queries": outcome.queries,
-            "overhead_queries": outcome.overhead,
-            "surrogate_passes": outcome.passes,
-            "seconds": round(outcome.seconds, 4),
-        }
-        images: tuple[Tensor, ...] = ()
-        if outcome.adversarial is not None:
-            pair = outcome.adversarial[None] / 255, task.clean[row : row + 1]
-            images = to_levels(task.clean[row]).byte().cpu(), outcome.adversarial.cpu()
-            fields |= {
-                "status": "fooled",
-                "prediction": victim.stored(outcome.prediction),
-                "distance": float(task.threat.distance(*pair)),
-                "l2": float(Threat(0, "l2").distance(*pair)),
-            }
-        self._write(engagement, job, item, fields, *images)
+        return [judge(torch.stack(images), max(times), task, oracle)]
 
     def _close(self, engagement: Engagement, item: Item, fields: dict[str, Any]) -> None:
         """Give every unfinished job the same row."""
@@ -224,8 +197,8 @@ class Runner:
             self._write(engagement, job, item, fields)
 
     def _write(
-        self, engagement: Engagement, job: Job, item: Item, fields: dict[str, Any], *images: Tensor
+        self, engagement: Engagement, job: Job, item: Item, fields: dict[str, Any], *files: bytes
     ) -> None:
         names = ("image", "attack", "victim", "surrogate", "eps")
         key = dict(zip(names, job.key(item, engagement.victim), strict=True))
-        self._sink.add(Row.model_validate(key | fields), *images)
+        self._sink.add(Row.model_validate(key | fields), *files)

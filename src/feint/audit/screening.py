@@ -42,8 +42,9 @@ def screen(
             rows = (free & (one.label == usual) & (reply.label != usual)).nonzero()[:, 0]
             reply.fill(rows, one[rows])
     defended, later = check(True) if engagement.afterwards else (reply, {})
+    read = reply.cpu()
     judged = [
-        _judge(engagement, item, reply[row : row + 1], answer, (later | faults).get(row))
+        _judge(engagement, item, read[row : row + 1], answer, (later | faults).get(row))
         for row, (item, answer) in enumerate(zip(items, defended.label.tolist(), strict=True))
     ]
     classes = torch.tensor([index for index, _ in judged], device=clean.device)

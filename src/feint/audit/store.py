@@ -9,14 +9,12 @@ from typing import Any, Protocol
 
 import filelock
 from rich.progress import Progress, TaskID
-from torch import Tensor
 
 from feint.audit.report.api import report
 from feint.audit.run import MANIFEST, RESULTS, SUMMARY, Run, read_manifest, read_rows
 from feint.audit.summary import Key, Row
 from feint.core.errors import Halt, Refusal, describe
 from feint.core.files import differences, file_name, scratch_path, write_whole
-from feint.data.images import to_png
 
 _LOCK, UNBILLED = ".feint-lock", "unbilled.json"
 
@@ -26,8 +24,8 @@ class Sink(Protocol):
 
     done: set[Key]
 
-    def add(self, row: Row, *images: Tensor) -> None:
-        """`images` are the clean and the adversarial one of a success."""
+    def add(self, row: Row, *images: bytes) -> None:
+        """`images` are the clean and the adversarial PNG of a success."""
 
     def owe(self, victim: str, image: str | None, queries: int) -> None:
         """Overhead for the next row of this image, or of any image."""
@@ -70,15 +68,15 @@ class Store:
     def owe(self, victim: str, image: str | None, queries: int) -> None:
         self._owed[victim, image] += queries
 
-    def add(self, row: Row, *images: Tensor) -> None:
+    def add(self, row: Row, *images: bytes) -> None:
         """The images are in place before the line that names them is written."""
         owed = sum(self._owed.pop((row.victim, image), 0) for image in (row.image, None))
         changes: dict[str, Any] = {"overhead_queries": row.overhead_queries + owed}
         if images:
             place = f"images/{file_name(row.image)}"
             names = f"{place}/clean.png", f"{place}/{file_name(*row.key[1:])}.png"
-            for name, pixels in zip(names, images, strict=True):
-                write_whole(self.folder / name, to_png(pixels))
+            for name, content in zip(names, images, strict=True):
+                write_whole(self.folder / name, content)
             changes |= {"clean_file": names[0], "adversarial_file": names[1]}
         rows = row.model_copy(update=changes).with_larger(self.manifest["settings"].get("radii"))
         rows = [row for row in rows if row.key not in self.done]

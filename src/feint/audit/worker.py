@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from feint.audit.engagement import Engagement
 from feint.audit.request import Request
@@ -53,8 +52,8 @@ class _Link:
     done: set[Key]
     asked: float = 0.0
 
-    def add(self, row: Row, *images: Tensor) -> None:
-        self._call("post", ("add", (row, *(image.clone() for image in images))))
+    def add(self, row: Row, *images: bytes) -> None:
+        self._call("post", ("add", (row, *images)))
         self.done.update(one.key for one in row.with_larger(self.radii))
 
     def owe(self, victim: str, image: str | None, queries: int) -> None:

@@ -1,7 +1,7 @@
 """Batches with one row per image, and the small tensor helpers that go with them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -28,11 +28,11 @@ def unit(batch: Tensor) -> Tensor:
     return batch / length(batch) * batch.shape[1:].numel() ** 0.5
 
 
-def _select(value: Any, rows: Tensor | slice) -> Any:
+def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, Tensor | Rows):
-        return value[rows]
+        return change(value)
     if isinstance(value, list):
-        return [_select(item, rows) for item in value]
+        return [_changed(item, change) for item in value]
     return value
 
 
@@ -44,8 +44,17 @@ class Rows:
     """
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            rows = rows.nonzero()[:, 0]  # Once, where a mask would be searched for each field.
+        return self._each(lambda value: value[rows])
+
+    def cpu(self) -> Self:
+        """For reading row by row, which on a GPU would wait for it every time."""
+        return self._each(lambda value: value.cpu())
+
+    def _each(self, change: Callable[[Any], Any]) -> Self:
         fields = (field.name for field in dataclasses.fields(self))
-        return type(self)(**{name: _select(getattr(self, name), rows) for name in fields})
+        return type(self)(**{name: _changed(getattr(self, name), change) for name in fields})
 
 
 def spans(count: int, size: int) -> Iterator[slice]:

@@ -28,7 +28,7 @@ class Outcome:
     seconds: float
     prediction: int
     adversarial: Tensor | None
-    """uint8 [C, H, W], if the victim was fooled."""
+    """uint8 [C, H, W] on the CPU, if the victim was fooled."""
     fault: str | None
     undone: bool = False
     """Whether it fooled the victim, but not behind a defence that was applied afterwards."""
@@ -42,7 +42,8 @@ def cohort_size(image: torch.Size, device: torch.device) -> int:
 
 def search(
     attack: QueryAttack[Any], task: Task, oracle: Oracle, on_step: Callable[[int], None]
-) -> Iterator[Outcome]:
+) -> Iterator[list[Outcome]]:
+    """The images that finish together, step by step."""
     clock = time.perf_counter()
     state = attack.start(task, oracle)
     asked = torch.zeros_like(task.passes)
@@ -53,7 +54,7 @@ def search(
         live = oracle.live
         if not live.all():
             oracle.ledger.seconds += (time.perf_counter() - clock) / len(live)
-            yield from _outcomes(task, oracle, ~live)
+            yield _outcomes(task, oracle, ~live)
             if not live.any():
                 return
             clock = time.perf_counter()
@@ -64,7 +65,7 @@ def search(
         state = attack.step(state, task, t, oracle)
 
 
-def judge(crafted: Tensor, seconds: float, task: Task, oracle: Oracle) -> Iterator[Outcome]:
+def judge(crafted: Tensor, seconds: float, task: Task, oracle: Oracle) -> list[Outcome]:
     """Try transferred examples once. `seconds` is what crafting each one took."""
     oracle(crafted)
     oracle.ledger.seconds += seconds
@@ -83,7 +84,7 @@ def undone_by(
     oracle = Oracle(defended, task.clean[rows], task.setting.batch_size)
     oracle.engage(task.goal[rows], task.threat, 1)
     try:
-        oracle(torch.stack([*examples.values()]) / 255)
+        oracle(torch.stack([*examples.values()]).to(rows.device) / 255)
     finally:
         searcher.settled[rows] += rows.new_tensor(oracle.spent())
     before = (outcome for outcome in outcomes if outcome.index in examples)
@@ -99,17 +100,20 @@ def undone_by(
         )
 
 
-def _outcomes(task: Task, oracle: Oracle, mask: Tensor) -> Iterator[Outcome]:
-    ledger = oracle.ledger
-    for row in mask.nonzero()[:, 0].tolist():
-        index = int(ledger.ids[row])
-        yield Outcome(
+def _outcomes(task: Task, oracle: Oracle, mask: Tensor) -> list[Outcome]:
+    ledger = oracle.ledger[mask]
+    ledger = replace(ledger, adversarial=to_levels(ledger.adversarial).byte()).cpu()
+    passes = task.passes[mask].tolist()
+    return [
+        Outcome(
             index=index,
             queries=int(ledger.queries[row]),
             overhead=int(ledger.overhead[row]),
-            passes=int(task.passes[row]),
+            passes=passes[row],
             seconds=float(ledger.seconds[row]),
             prediction=int(ledger.prediction[row]),
-            adversarial=to_levels(ledger.adversarial[row]).byte() if ledger.fooled[row] else None,
+            adversarial=ledger.adversarial[row] if ledger.fooled[row] else None,
             fault=oracle.faults.get(index),
         )
+        for row, index in enumerate(ledger.ids.tolist())
+    ]

@@ -1,4 +1,4 @@
-"""A faster way to run a victim module on a CPU, found once a run is long enough to repay it."""
+"""A faster way to run a victim module, found once a run is long enough to repay it."""
 
 import contextlib
 import copy
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.console import note
+from feint.core.graphs import Graphs
 from feint.models.reader import logits_of
 
 Function = Callable[[Tensor], Any]
@@ -28,16 +29,19 @@ _LARGEST = 400_000_000
 class Faster:
     """Calls the module until that has cost about what a copy would, and then tries one.
 
+    The copy runs in ONNX Runtime on a CPU, and as a captured graph on a GPU.
     Trials use the batches that the run sends anyway, and only private copies do extra work.
     """
 
-    def __init__(self, module: nn.Module, untouched: Function) -> None:
-        self._module, self._untouched = module, untouched
+    def __init__(
+        self, module: nn.Module, untouched: Function, laid_out: Function, on_cpu: bool
+    ) -> None:
+        self._module, self._untouched, self._laid_out = module, untouched, laid_out
         size = sum(parameter.numel() for parameter in module.parameters())
         # Hooks are there to see or change every call, and a trace would run them once.
         hooked = any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
         # Seconds that a copy takes to make. A process's first one pays for the imports too.
-        cost = 0.15 + size * 2e-8 + 0.8 * ("onnx" not in sys.modules)
+        cost = 0.15 + size * 2e-8 + 0.8 * ("onnx" not in sys.modules) if on_cpu else 0.02
         self._patience = torch.inf if hooked or size > _LARGEST else cost
         self._copy: Function | None = None
         self._shape, self._calls, self._chunk = torch.Size(), 0, 1 << 30
@@ -60,11 +64,19 @@ class Faster:
         return output
 
     def _try_copy(self, inputs: Tensor, expected: Any, seconds: float) -> None:
-        candidate = _exported(self._module, inputs[:1])
+        private = _private(
+            self._module, inputs[:1] if inputs.is_cpu else self._laid_out(inputs[:1])
+        )
+        candidate = (
+            _exported(private, inputs[:1]) if inputs.is_cpu else _replayed(private, self._laid_out)
+        )
         if not _agree(candidate(inputs), expected):
             return
         doubled = candidate(inputs[:1].expand(2, *inputs.shape[1:]))
         if not _agree(doubled, logits_of(expected, len(inputs))[:1].expand(2, -1)):
+            return
+        if inputs.is_cuda:
+            self._copy, self._shape = candidate, inputs.shape[1:]
             return
         # Smaller batches can stay in the cache.
         chunks = [1 << 30, len(inputs) // 4] if len(inputs) >= 4 else [1 << 30]
@@ -83,19 +95,28 @@ class _Logits(nn.Module):
         return logits_of(self.module(inputs), inputs.shape[0])
 
 
-def _exported(module: nn.Module, example: Tensor) -> Function:
-    """The module in ONNX Runtime. Raises unless a trace holds all that the module does."""
+def _private(module: nn.Module, example: Tensor) -> nn.Module:
+    """A copy that gives logits. Raises unless a trace can hold all that the module does."""
+    private = _Logits(copy.deepcopy(module)).eval().requires_grad_(False)
+    before = _state(private)
+    with torch.no_grad(), _NoBranches():
+        private(example.clone())
+    if _state(private) != before:
+        raise ValueError("the module keeps state between calls")
+    return private
+
+
+def _replayed(private: nn.Module, laid_out: Function) -> Function:
+    return functools.partial(Graphs(), torch.no_grad()(lambda x: private(laid_out(x))))
+
+
+def _exported(private: nn.Module, example: Tensor) -> Function:
     import onnxruntime
 
-    private = _Logits(copy.deepcopy(module)).eval().requires_grad_(False)
-    graph, before = io.BytesIO(), _state(private)
+    graph = io.BytesIO()
     # Where an export fails, torch would print the whole graph among the results.
     quiet = mock.patch("torch._C._jit_onnx_log")
     with quiet, warnings.catch_warnings(action="ignore"), torch.no_grad():
-        with _NoBranches():
-            private(example.clone())
-        if _state(private) != before:
-            raise ValueError("the module keeps state between calls")
         # The tracing exporter takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(
             private,
@@ -136,7 +157,9 @@ def _agree(found: Tensor, output: Any) -> bool:
     expected = logits_of(output, len(found))
     if not isinstance(expected, Tensor) or found.shape != expected.shape:
         return False
-    return torch.allclose(found, expected, 1e-4, 2e-5 * float(expected.abs().max()))
+    # A GPU's convolutions round to ten bits, and differently from one batch size to the next.
+    slack = 2e-5 if found.is_cpu else 4e-3
+    return torch.allclose(found, expected, 1e-4, slack * float(expected.abs().max()))
 
 
 def _in_chunks(function: Function, size: int, inputs: Tensor) -> Tensor:

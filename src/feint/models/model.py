@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from feint.core.classes import Classes, class_list
 from feint.core.errors import Refusal, validated
 from feint.core.files import fingerprint
+from feint.core.graphs import constant
 from feint.models import contents
 from feint.models.preprocessing import ChannelOrder, Layout, Outputs, Preprocessing
 
@@ -80,15 +81,15 @@ class Model:
         if self.channels == 3 and pixels.shape[1] == 1:
             pixels = pixels.expand(-1, 3, -1, -1)
         if self.channels == 1 and pixels.shape[1] == 3:
-            pixels = (pixels * pixels.new_tensor(_LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
+            pixels = (pixels * _by_channel(_LUMA, pixels)).sum(1, keepdim=True)
         if self.channel_order == "bgr":
             pixels = pixels.flip(1)
         if self.range is not None:
             pixels = pixels * (self.range[1] - self.range[0]) + self.range[0]
         if self.mean is not None:
-            pixels = pixels - pixels.new_tensor(self.mean).view(-1, 1, 1)
+            pixels = pixels - _by_channel(self.mean, pixels)
         if self.std is not None:
-            pixels = pixels / pixels.new_tensor(self.std).view(-1, 1, 1)
+            pixels = pixels / _by_channel(self.std, pixels)
         if self.layout in (None, "nchw"):
             return pixels
         pixels = pixels.permute(0, 2, 3, 1).contiguous()
@@ -132,6 +133,10 @@ class Model:
 
 
 ModelLike = str | Model | Callable[[Tensor], Any]
+
+
+def _by_channel(values: Sequence[float], like: Tensor) -> Tensor:
+    return constant(tuple(values), like.device).view(-1, 1, 1)
 
 
 @contextlib.contextmanager

@@ -30,8 +30,9 @@ class Victim(Reader):
             floats = (p.dtype for p in function.parameters() if p.is_floating_point())
             self._dtype = next(floats, torch.float32)
             self._channels_last = any(isinstance(part, nn.Conv2d) for part in self._modules)
-            if self._device.type == "cpu" and self._dtype == torch.float32:
-                self._faster = Faster(function, self._untouched)
+            on_cpu = self._device.type == "cpu"
+            if self._device.type == "cuda" or (on_cpu and self._dtype == torch.float32):
+                self._faster = Faster(function, self._untouched, self._laid_out, on_cpu)
 
     def __call__(self, pixels: Tensor) -> Reply:
         return self.read(pixels, self.output(pixels, exact=True))
@@ -55,15 +56,17 @@ class Victim(Reader):
         """What the answers have shown, for the same victim in another process."""
         return {field.name: getattr(self, field.name) for field in fields(Reader)}
 
-    def _untouched(self, inputs: Tensor) -> Any:
+    def _laid_out(self, inputs: Tensor) -> Tensor:
         fast = self._channels_last and inputs.dim() == 4
         layout = torch.channels_last if fast else torch.contiguous_format
         dtype = self._dtype if inputs.is_floating_point() else inputs.dtype
         # A copy, since models may normalise in place.
-        inputs = inputs.to(dtype, copy=True, memory_format=layout)
+        return inputs.to(dtype, copy=True, memory_format=layout)
+
+    def _untouched(self, inputs: Tensor) -> Any:
         try:
             with torch.no_grad(), evaluating(self._modules):
-                return self.model.function(inputs)
+                return self.model.function(self._laid_out(inputs))
         except RuntimeError as error:
             # Faster convolutions, but `view` in a model rejects it.
             self._channels_last &= isinstance(error, torch.OutOfMemoryError)

@@ -11,7 +11,9 @@ from feint.attacks.base import Task
 from feint.attacks.score.square import patch_side, patched
 from feint.attacks.transfer.transforms import warped
 from feint.attacks.transfer.warp import confined, denoised, evened, logit_gradient, tilted
+from feint.core.draws import Draws
 from feint.core.rows import is_large, per_row, unit
+from feint.models.surrogate import Surrogate
 
 _LAYERS = 3
 """How many of a surrogate's taps feature moves use. The shallow ones suit any victim's classes."""
@@ -48,14 +50,9 @@ class Proposal:
         rounds, which = divmod(self.t, len(task.surrogates))
         surrogate = task.surrogates[which]
         rounds, layer = divmod(rounds, max(1, min(len(surrogate.taps), _LAYERS)))
-        regions = 4 if rounds % 2 else 1
-
-        def objective(pixels: Tensor, rows: Tensor) -> Tensor:
-            (maps,) = surrogate.features(warped(pixels, draws[rows]), slice(layer, layer + 1))
-            mix = draws[rows].at("mix").normal(maps.shape[1], regions, regions)
-            return (maps * F.interpolate(mix, maps.shape[2:], mode="bilinear")).sum((1, 2, 3))
-
-        direction = denoised(task.gradient(objective, task.project(task.clean + self.latent)))
+        given = surrogate, layer, 4 if rounds % 2 else 1, draws.keys
+        at = task.project(task.clean + self.latent)
+        direction = denoised(task.gradient(_mixed_features, at, given=given))
         return self._stepped(self.latent, direction, self.lean, self.share)
 
     def by_wave(self) -> Tensor:
@@ -83,3 +80,11 @@ class Proposal:
         size = per_row(threat.per_value(latent) * share, latent).clamp(min=0.3 / 255)
         step = size * unit(evened(direction, threat) + lean)
         return confined(latent + step, threat, self.overshoot)
+
+
+def _mixed_features(
+    pixels: Tensor, surrogate: Surrogate, layer: int, regions: int, keys: Tensor
+) -> Tensor:
+    (maps,) = surrogate.features(warped(pixels, Draws(keys)), slice(layer, layer + 1))
+    mix = Draws(keys).at("mix").normal(maps.shape[1], regions, regions)
+    return (maps * F.interpolate(mix, maps.shape[2:], mode="bilinear")).sum((1, 2, 3))

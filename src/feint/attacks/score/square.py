@@ -12,8 +12,10 @@ from feint.attacks.base import Needs, QueryAttack, Task
 from feint.attacks.score.greedy import Best
 from feint.attacks.transfer.classic import TransferStart
 from feint.core.draws import Draws
+from feint.core.graphs import constant
 from feint.core.reply import Ask
 from feint.core.rows import is_large, length, where
+from feint.core.threat import Threat
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -81,32 +83,36 @@ def first_guess(task: Task) -> Tensor:
 
 def patched(x: Tensor, task: Task, side: int, draws: Draws) -> Tensor:
     """`x` with one random square rewritten."""
-    window = _window(x, side, draws.at("window"))
-    signs = draws.at("signs").signs(x.shape[1], 1)
     if task.threat.norm == "l2":
-        return _patched_l2(x, task, side, window, signs, draws)
-    clean, current = task.clean.flatten(2).gather(2, window), x.flatten(2).gather(2, window)
-    patch = task.threat.project(clean + signs, clean)
-    patch = where(
-        (patch == current).flatten(1).all(1), task.threat.project(clean - signs, clean), patch
-    )
+        return _patched_l2(x, task, side, draws)
+    return task.setting.replay(_patched_linf, x, task.clean, draws.keys, task.threat, side)
+
+
+def _patched_linf(x: Tensor, clean: Tensor, keys: Tensor, threat: Threat, side: int) -> Tensor:
+    window, signs = _patch(x, side, Draws(keys))
+    clean, current = clean.flatten(2).gather(2, window), x.flatten(2).gather(2, window)
+    patch = threat.project(clean + signs, clean)
+    patch = where((patch == current).flatten(1).all(1), threat.project(clean - signs, clean), patch)
     return x.flatten(2).scatter(2, window, patch).view_as(x)
+
+
+def _patch(x: Tensor, side: int, draws: Draws) -> tuple[Tensor, Tensor]:
+    return _window(x, side, draws.at("window")), draws.at("signs").signs(x.shape[1], 1)
 
 
 def _window(x: Tensor, side: int, draws: Draws) -> Tensor:
     """[N, C, side²]: the flat positions of a random square in each image."""
     channels, height, width = x.shape[1:]
-    corner = draws.integers(torch.tensor([height, width], device=x.device) - side + 1, 2)
+    corner = draws.integers(constant((height, width), x.device) - side + 1, 2)
     along = torch.arange(side, device=x.device)
     cells = (along[:, None] * width + along).flatten()
     return (cells + corner[:, :1] * width + corner[:, 1:])[:, None].expand(-1, channels, -1)
 
 
-def _patched_l2(
-    x: Tensor, task: Task, side: int, window: Tensor, signs: Tensor, draws: Draws
-) -> Tensor:
+def _patched_l2(x: Tensor, task: Task, side: int, draws: Draws) -> Tensor:
     """Move the mass of a second square, and any unused radius, into the first."""
     eps, delta = task.threat.eps, (x - task.clean).flatten(2)
+    window, signs = _patch(x, side, draws)
     old = delta.gather(2, window)
     pattern = _pattern(side).to(x.device)
     turned = draws.at("turn").uniform(1, 1) < 0.5

@@ -137,11 +137,11 @@ def logit_gradient(
     mask: Tensor | None = None,
 ) -> Tensor:
     """The direction that raises the weighted logits of one random view of each image."""
+    return denoised(task.gradient(_weighted_logits, at, mask, (surrogate, weights, draws.keys)))
 
-    def objective(pixels: Tensor, rows: Tensor) -> Tensor:
-        return (surrogate(warped(pixels, draws[rows])) * weights[rows]).sum(1)
 
-    return denoised(task.gradient(objective, at, mask))
+def _weighted_logits(pixels: Tensor, surrogate: Surrogate, weights: Tensor, keys: Tensor) -> Tensor:
+    return (surrogate(warped(pixels, Draws(keys))) * weights).sum(1)
 
 
 def denoised(gradient: Tensor) -> Tensor:
