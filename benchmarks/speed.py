@@ -13,7 +13,7 @@ import time
 import rivals
 import torch
 from cases import RUNS
-from workloads import GPU, LARGE, MANY, SMALL, Workload, spawn
+from workloads import DEVICE, GPU, LARGE, MANY, SMALL, Workload, spawn
 
 WEIGHTS = RUNS / "difattack-resnet.safetensors"
 BUDGETS = {SMALL: 1000, MANY: 1000, LARGE: 500} if GPU else {SMALL: 1000, MANY: 24, LARGE: 48}
@@ -52,7 +52,7 @@ def best_size(rival, work, *settings):
 @functools.cache
 def start_up(victim):
     """What a script of the rival's spends on imports and on loading the same model."""
-    script = f"import torchattacks, feint; feint.load({victim!r})"
+    script = f"import torchattacks, feint; feint.load({victim!r}, device='{DEVICE}')"
     start = time.time()
     spawn("-c", script)
     return time.time() - start

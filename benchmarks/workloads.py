@@ -17,7 +17,6 @@ from cases import QUERY, RUNS
 
 import feint
 from feint.audit.options import Inputs, choose_device
-from feint.models.loading import load
 
 DEVICE = choose_device(None)
 GPU = DEVICE.type == "cuda"
@@ -41,7 +40,7 @@ class Workload:
 
     @functools.cached_property
     def model(self):
-        return load(self.spec.victims[0], DEVICE)
+        return feint.load(self.spec.victims[0], device=DEVICE)
 
     @functools.cached_property
     def file(self):
@@ -76,7 +75,9 @@ class Workload:
         """The run, and the seconds of the whole call. Models are loaded before it."""
         options = {"eps": self.spec.eps, "target": self.spec.target} | options
         if "surrogate" in options:
-            options["surrogate"] = [load(text, DEVICE) for text in options["surrogate"]]
+            options["surrogate"] = [
+                feint.load(text, device=DEVICE) for text in options["surrogate"]
+            ]
         inputs = self.model, self.images, self.labels
         with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
             start = time.time()
