@@ -77,7 +77,7 @@ class _Graph:
                 _rehearse(function, own)
                 gc.disable()  # Freeing some older graph would spoil this capture.
                 # Outputs are copied out at once, so all graphs can work in the same memory.
-                self.graph.capture_begin(earlier and earlier.graph.pool(), "thread_local")
+                self.graph.capture_begin(earlier.graph.pool() if earlier else None, "thread_local")
                 try:
                     self._output = function(*own)
                 finally:
