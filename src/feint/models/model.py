@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -102,6 +103,11 @@ class Model:
         found = (*contents.parts(self.function), *contents.held(self.function))
         roots = dict.fromkeys(part for part in found if isinstance(part, nn.Module))
         return [module for root in roots for module in root.modules()]
+
+    def home(self, default: torch.device) -> torch.device:
+        """Where its weights are, and so where its inputs must go."""
+        weights = (w for m in self.modules() for w in (*m.parameters(False), *m.buffers(False)))
+        return next((weight.device for weight in weights), default)
 
     def same_weights(self, other: "Model") -> bool:
         """Whether both have the same parameters, under whatever name or wrapper."""

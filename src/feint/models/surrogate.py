@@ -33,10 +33,10 @@ class Surrogate:
         self._softmax = False
         self.head: nn.Linear | None = None
         self._half, self._layout = False, torch.contiguous_format
-        self._borrowed = model.modules()
+        self._borrowed, self._device = model.modules(), model.home(device)
         if isinstance(model.function, nn.Module):
             self._copy(device)
-            self._borrowed = []
+            self._borrowed, self._device = [], device
         generator = torch.Generator().manual_seed(0)
         probe = F.interpolate(torch.rand(2, shape[0], 8, 8, generator=generator), shape[1:]).to(
             device
@@ -85,11 +85,11 @@ class Surrogate:
         self._probe(torch.full((1, *shape), 0.5, device=device))
 
     def _forward(self, pixels: Tensor) -> Tensor:
-        inputs = self.model.preprocess(pixels)
+        inputs = self.model.preprocess(pixels.to(self._device))
         inputs = inputs.clone(memory_format=self._layout if inputs.dim() == 4 else None)
         with autocast(pixels.device, self._half), evaluating(self._borrowed):
             output = self.function(inputs)
-        scores = logits_of(output, len(pixels)).float().reshape(len(pixels), -1)
+        scores = logits_of(output, len(pixels)).to(pixels.device).float().reshape(len(pixels), -1)
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores if self._softmax else 0 * scores, scores], 1)
         return scores.clamp(min=1e-30).log() if self._softmax else scores

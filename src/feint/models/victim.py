@@ -21,10 +21,7 @@ class Victim(Reader):
         self.model = model
         self.remote: Remote | None = function if isinstance(function, Remote) else None
         self._modules = model.modules()
-        weights = (
-            w for part in self._modules for w in (*part.parameters(False), *part.buffers(False))
-        )
-        self._device = next((weight.device for weight in weights), device)
+        self._device = model.home(device)
         self._dtype, self._channels_last, self._faster = torch.float32, False, None
         if isinstance(function, nn.Module):
             floats = (p.dtype for p in function.parameters() if p.is_floating_point())
