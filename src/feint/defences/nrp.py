@@ -9,6 +9,7 @@ from torch import Tensor
 
 from feint.core.errors import Refusal, describe
 from feint.core.files import fingerprint
+from feint.core.pickles import read_saved
 from feint.defences.base import Defence, need_channels, noise_like
 from feint.networks import weights
 from feint.networks.purifier import Architecture, Purifier
@@ -56,7 +57,7 @@ class NRP(Defence):
 def _published(path: Path) -> Purifier:
     """A bare state dictionary, read without running any code in it."""
     try:
-        state = torch.load(path, "cpu", weights_only=True)
+        state = read_saved(path)
         return weights.rebuilt(Purifier, Architecture.of(state), state).float()
     except Exception as error:  # The unpickler raises many kinds on another sort of file.
         raise Refusal(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from feint.core.console import note
 from feint.core.errors import Refusal
+from feint.core.pickles import read_saved
 
 _WRAPPERS = (
     "state_dict_ema",
@@ -78,7 +79,7 @@ def _read(path: Path) -> Weights:
         return safetensors.torch.load_file(path)
     try:
         with torch.serialization.safe_globals(_PLAIN_DATA):
-            found = torch.load(path, map_location="cpu", weights_only=True)
+            found = read_saved(path)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise Refusal(
