@@ -8,10 +8,12 @@ import pytest
 from toys import Likeness, Whole, pictures
 
 import feint
+from feint.attacks.score.difattack import DifAttack
 
 STORED = Path(__file__).parent / "format-1"
 OPTIONS = {"eps": "24/255", "queries": 40}
 WEIGHTS = "tests/format-1/weights.safetensors"
+DIGEST = "8da9bf511c7684efb95b8b04"
 
 
 @pytest.fixture
@@ -36,6 +38,9 @@ def test_a_run_opens_whole(copy):
     ],
 )
 def test_a_run_resumes(copy, name, options):
+    # Format 1 knew DifAttack's weights by a digest that differs between kinds of CPU.
+    manifest, here = copy / name / "manifest.json", DifAttack(weights=WEIGHTS).fingerprint()
+    manifest.write_text(manifest.read_text().replace(DIGEST, here["weights"]))
     results = copy / name / "results.jsonl"
     kept = results.read_bytes().splitlines(keepends=True)[0]
     results.write_bytes(kept)
@@ -43,6 +48,25 @@ def test_a_run_resumes(copy, name, options):
     assert run.complete
     assert results.read_bytes().startswith(kept)
     assert feint.verify(run, Whole()).ok
+
+
+def test_a_difattack_run_knows_its_weights_on_any_cpu(copy):
+    def run(out):
+        attack = f"difattack:weights={WEIGHTS}"
+        return feint.attack(Whole(), pictures(3), out=out, attack=attack, **OPTIONS)
+
+    def alter(folder, digest):
+        manifest = folder / "manifest.json"
+        manifest.write_text(manifest.read_text().replace(digest, "other"))
+
+    folder, digests = run(copy / "new").path, DifAttack(weights=WEIGHTS).fingerprint()
+    alter(folder, digests["weights"])
+    assert run(folder).complete
+    alter(folder, digests["trained"])
+    alter(copy / "difattack", DIGEST)
+    for changed in (folder, copy / "difattack"):
+        with pytest.raises(feint.Refusal, match="was other"):
+            run(changed)
 
 
 def test_finished_weights_are_not_trained_again(copy):

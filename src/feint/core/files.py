@@ -45,11 +45,13 @@ def differences(stored: Any, wanted: Any, place: str = "") -> list[str]:
     if isinstance(stored, list) and isinstance(wanted, list) and len(stored) == len(wanted):
         stored, wanted = dict(enumerate(stored)), dict(enumerate(wanted))
     if isinstance(stored, dict) and isinstance(wanted, dict):
+        # Format 1 recorded neither `held` nor `trained`, which takes the place of `weights`.
+        ignored = {"source", "given", *({"held", "trained"} - stored.keys())}
+        ignored |= {"weights"} if "trained" in stored else set()
         return [
             difference
             for key in stored | wanted
-            # Format 1 did not record `held`.
-            if key not in ("source", "given") and (key != "held" or key in stored)
+            if key not in ignored
             for difference in differences(stored.get(key), wanted.get(key), f"{place}.{key}")
         ]
     if stored == wanted:

@@ -17,7 +17,7 @@ from feint.core.reply import Ask
 from feint.core.rows import Rows, spans
 from feint.core.settings import Amount
 from feint.models.precision import autocast, half_pays
-from feint.networks.autoencoder import FoldedAutoencoder
+from feint.networks.autoencoder import Autoencoder, FoldedAutoencoder
 from feint.networks.weights import load_autoencoder
 
 
@@ -71,16 +71,24 @@ class DifAttack(QueryAttack[State]):
         return Needs(True, surrogates, self._network.network.architecture.channels)  # type: ignore[arg-type]
 
     @functools.cached_property
-    def _network(self) -> FoldedAutoencoder:
+    def _trained(self) -> Autoencoder:
         if self.weights is None:
             raise Refusal(
                 "difattack needs trained weights: run `feint train difattack IMAGES --surrogate "
                 "MODEL --out FILE`, then use --attack difattack:weights=FILE"
             )
-        return FoldedAutoencoder(load_autoencoder(self.weights.expanduser()))
+        return load_autoencoder(self.weights.expanduser())
+
+    @functools.cached_property
+    def _network(self) -> FoldedAutoencoder:
+        return FoldedAutoencoder(self._trained)
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | {"weights": fingerprint(self._network.parameters())}
+        """Format 1 has only `weights`, which are folded and so rounded by the machine."""
+        return super().fingerprint() | {
+            "weights": fingerprint(self._network.parameters()),
+            "trained": fingerprint(self._trained.state_dict().values()),
+        }
 
     def search_settings(self, targeted: bool) -> Search:
         preset = self.preset or ("fast" if self._network.network.architecture.cancel else "paper")
