@@ -132,7 +132,9 @@ def test_the_caller_is_left_as_found(audit):
     assert torch.equal(images, before[2])
     for now, then in zip((model, surrogate), before, strict=False):
         assert [m.training for m in now.modules()] == [m.training for m in then.modules()]
-        assert all(map(torch.equal, now.state_dict().values(), then.state_dict().values()))
+        assert all(
+            map(torch.equal, now.state_dict().values(), then.state_dict().values(), strict=True)
+        )
         assert all(p.requires_grad and p.grad is None for p in now.parameters())
         assert not any(m._forward_hooks for m in now.modules())
     labels = before[0].eval()(images).argmax(1).tolist()

@@ -207,7 +207,9 @@ def test_ctrl_c_does_not_wait_for_a_stalled_request(serve, command):
     waiting = threading.Event()
     server = serve(s.MLflow(), trouble=always(lambda request: (waiting.set(), s.stall(request))))
     arguments = [sys.executable, "-m", "feint", *command(server.url, "--endpoint", "timeout=3600")]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background jobs inherit an ignored SIGINT.
+    heed = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **heed) as process:
         try:
             assert waiting.wait(120)
             process.send_signal(signal.SIGINT)

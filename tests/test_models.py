@@ -458,3 +458,14 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch, page):
     for example in examples:
         exec(example, names := {})
         assert {row.status for row in names["run"].rows} <= {"fooled", "resisted"}
+
+
+def test_annotations_need_not_resolve(tmp_path):
+    file = tmp_path / "typed.py"
+    file.write_text(
+        "def build() -> Unknown:\n"
+        "    def classify(images: np.ndarray) -> Unknown:\n"
+        "        return images.reshape(len(images), -1)[:, :3].astype('float32')\n"
+        "    return classify\n"
+    )
+    assert load(f"{file}:build").function(pictures(2)).shape == (2, 3)

@@ -227,7 +227,7 @@ def test_a_module_in_training_mode_is_found_wherever_it_is_kept(audit, hold):
     network, before = convnet(), convnet().state_dict()
     assert outcomes(audit(hold(network))) == outcomes(audit(convnet().eval()))
     assert all(module.training for module in network.modules())
-    assert all(map(torch.equal, network.state_dict().values(), before.values()))
+    assert all(map(torch.equal, network.state_dict().values(), before.values(), strict=True))
 
 
 def in_a_dict(network):

@@ -4,7 +4,7 @@ import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -17,8 +17,6 @@ from feint.core.reply import Ask, Feedback, Reply
 from feint.core.rows import Rows, spans
 from feint.core.threat import Threat
 from feint.models.surrogate import Surrogate
-
-State = TypeVar("State", bound=Rows)
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class Attack(BaseModel):
     def needs(self) -> Needs:
         return Needs()
 
-    def adapted(self, setting: Setting) -> "Attack":
+    def adapted(self, setting: Setting) -> Attack:
         """The attack that runs under this name in these circumstances."""
         return self
 
@@ -163,7 +161,7 @@ class Attack(BaseModel):
             raise Refusal("it mixes in other images, and there is only one: give more")
 
 
-class QueryAttack(Attack, Generic[State]):
+class QueryAttack[State: Rows](Attack):
     """A search in masked, batched steps. The engine drops finished rows between them."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         newer = manifest["feint_format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         raise Refusal(f"'{folder}' is not a run folder: it has no {MANIFEST} from feint") from None
     if newer:
         raise Refusal(f"'{folder}' was written by a newer feint: upgrade to read it")

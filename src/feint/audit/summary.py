@@ -47,7 +47,7 @@ class Row(BaseModel):
         """The queries that the verdict took, also where a smaller radius paid for them."""
         return self.queries + self.earlier_queries
 
-    def with_larger(self, radii: Sequence[float] | None) -> list["Row"]:
+    def with_larger(self, radii: Sequence[float] | None) -> list[Row]:
         """This row, and if it is a success, the same at each larger radius for no more queries."""
         larger = [eps for eps in radii or () if self.status == "fooled" and eps > (self.eps or 0)]
         reused = {"queries": 0, "overhead_queries": 0, "earlier_queries": self.cost}

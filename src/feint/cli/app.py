@@ -38,7 +38,7 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _conclude(run: "feint.Run", as_json: bool, fail_under: float | None) -> None:
+def _conclude(run: feint.Run, as_json: bool, fail_under: float | None) -> None:
     passed = fail_under is None or run.passes(fail_under)
     if as_json:
         gate = None if fail_under is None else {"fail_under": fail_under, "passed": passed}

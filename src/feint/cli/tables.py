@@ -1,7 +1,5 @@
 """Results as the terminal shows them."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path

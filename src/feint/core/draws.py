@@ -49,7 +49,7 @@ class Draws(Rows):
     def of(cls, seed: int, names: Iterable[object], device: torch.device) -> Self:
         return cls(torch.tensor([key_of(seed, name) for name in names], device=device))
 
-    def at(self, *site: object) -> "Draws":
+    def at(self, *site: object) -> Draws:
         """An independent stream for a step or a draw site."""
         return Draws(self.keys * 0x2545F4914F6CDD1D + key_of(*site))
 

@@ -1,11 +1,9 @@
 """The exceptions that users are meant to see."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
-
-Settings = TypeVar("Settings", bound=BaseModel)
 
 
 class Refusal(ValueError):
@@ -28,7 +26,9 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def validated(kind: type[Settings], values: Mapping[str, Any], owner: str) -> Settings:
+def validated[Settings: BaseModel](
+    kind: type[Settings], values: Mapping[str, Any], owner: str
+) -> Settings:
     """Build settings, or refuse with every fault in them."""
     try:
         return kind(**values)

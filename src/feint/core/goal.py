@@ -24,7 +24,7 @@ class Goal(Rows):
         """1 where a higher score for the class is progress, -1 where a lower one is."""
         return 1 if self.targeted else -1
 
-    def removing(self, top: int, clean: Reply) -> "Goal":
+    def removing(self, top: int, clean: Reply) -> Goal:
         """This goal, extended to all of the `top` classes that the clean replies list first."""
         if top == 1:
             return self

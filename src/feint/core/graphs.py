@@ -62,7 +62,7 @@ class _Graph:
         function: Callable[..., Tensor],
         arguments: Sequence[Any],
         rows: int,
-        earlier: "_Graph | None",
+        earlier: _Graph | None,
     ) -> None:
         own = [
             v[torch.arange(rows, device=v.device) % len(v)] if isinstance(v, Tensor) else v

@@ -30,7 +30,7 @@ class Reply(Rows):
         scores = pixels.new_zeros(len(pixels), width)
         return cls(pixels, label == 0, label, scores, scores.bool())
 
-    def fill(self, rows: Tensor, part: "Reply") -> None:
+    def fill(self, rows: Tensor, part: Reply) -> None:
         for field in fields(self)[1:]:
             getattr(self, field.name)[rows] = getattr(part, field.name)
 

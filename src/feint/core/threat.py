@@ -37,7 +37,7 @@ class Threat:
         try:
             numerator, _, denominator = str(eps).partition("/")
             radius = float(Fraction(numerator) / Fraction(denominator or 1))
-        except (ValueError, ZeroDivisionError):
+        except ValueError, ZeroDivisionError:
             raise Refusal(f"eps '{eps}' is not a number: write it as 0.03 or 8/255") from None
         if radius < 0:
             raise Refusal(f"eps {eps} is negative: give a radius such as 8/255")

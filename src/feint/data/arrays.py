@@ -74,7 +74,7 @@ def from_sequence(images: Any, source: str, columns: Columns | None = None) -> I
     def fetch(index: int) -> tuple[Any, Any]:
         try:
             element = images[index]
-        except (OSError, Refusal):
+        except OSError, Refusal:
             raise
         except Exception as error:
             raise Refusal(f"{source} failed to give image {index}: {describe(error)}") from error

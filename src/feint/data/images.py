@@ -71,7 +71,7 @@ class ImageSet:
     notes: Sequence[str] = ()
     """What the user should know about how the images were read."""
 
-    def cut(self, skip: int = 0, limit: int | None = None) -> "ImageSet":
+    def cut(self, skip: int = 0, limit: int | None = None) -> ImageSet:
         items = self.items[skip:][:limit]
         if not items:
             raise Refusal(f"{self.source} has {len(self.items)} images: --skip {skip} leaves none")

@@ -159,7 +159,7 @@ class Program(nn.Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, self._origin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return Program(copy.deepcopy(self.graph, memo), self.feeder, self._origin)
 
     def train(self, mode: bool = True) -> Self:

@@ -115,7 +115,8 @@ def _exported(private: nn.Module, example: Tensor) -> Function:
 
     graph = io.BytesIO()
     # Where an export fails, torch would print the whole graph among the results.
-    quiet = mock.patch("torch._C._jit_onnx_log")
+    torch._C._jit_set_onnx_log_enabled(False)
+    quiet = mock.patch("torch._C._jit_set_onnx_log_enabled")
     with quiet, warnings.catch_warnings(action="ignore"), torch.no_grad():
         # The tracing exporter takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(

@@ -3,6 +3,7 @@
 import inspect
 import io
 import pickle
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -46,10 +47,15 @@ class OnArrays:
         return array.tolist() if array.dtype.kind in "OU" else array.copy()
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Annotations may name what is imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def _annotated_as_array(function: Callable[..., Any]) -> bool:
     try:
-        first = next(iter(inspect.signature(function).parameters.values()))
-    except (StopIteration, TypeError, ValueError):
+        first = next(iter(signature(function).parameters.values()))
+    except StopIteration, TypeError, ValueError:
         return False
     return "ndarray" in str(first.annotation).lower() and "Tensor" not in str(first.annotation)
 

@@ -1,7 +1,6 @@
 """From what a user names or passes to a `Model`."""
 
 import importlib.util
-import inspect
 import json
 import os
 import re
@@ -22,7 +21,7 @@ from feint.core.settings import split_settings
 from feint.core.text import read_text
 from feint.models.endpoints import is_endpoint
 from feint.models.exported import from_onnx, from_pt2
-from feint.models.functions import declared, predictor
+from feint.models.functions import declared, predictor, signature
 from feint.models.libraries import from_timm, from_torchvision, from_transformers
 from feint.models.model import Model, ModelLike
 from feint.models.preprocessing import Sides
@@ -73,7 +72,7 @@ def _from_text(text: str, device: torch.device) -> Model:
         raise Refusal("an endpoint can only be a victim: a surrogate must run here, in torch")
     try:
         model = _find(text, device)
-    except (Refusal, Halt):
+    except Refusal, Halt:
         raise
     except SystemExit as error:
         raise Refusal(
@@ -187,7 +186,7 @@ def _from_python(place: str, name: str) -> Model:
 
 def _takes_no_arguments(function: Any) -> bool:
     try:
-        inspect.signature(function).bind()
+        signature(function).bind()
     except TypeError:
         return False
     return True

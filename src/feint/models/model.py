@@ -109,13 +109,13 @@ class Model:
         weights = (w for m in self.modules() for w in (*m.parameters(False), *m.buffers(False)))
         return next((weight.device for weight in weights), default)
 
-    def same_weights(self, other: "Model") -> bool:
+    def same_weights(self, other: Model) -> bool:
         """Whether both have the same parameters, under whatever name or wrapper."""
         ours, theirs = (
             [p.detach().cpu() for module in model.modules() for p in module.parameters(False)]
             for model in (self, other)
         )
-        return len(ours) == len(theirs) > 0 and all(map(Tensor.equal, ours, theirs))
+        return len(ours) == len(theirs) > 0 and all(map(Tensor.equal, ours, theirs, strict=True))
 
     def record(self) -> dict[str, Any]:
         """What a manifest keeps. Two models with the same record give the same answers."""

@@ -25,7 +25,7 @@ class Architecture(BaseModel):
     blocks: PositiveInt = 23
 
     @classmethod
-    def of(cls, state: Mapping[str, Tensor]) -> "Architecture":
+    def of(cls, state: Mapping[str, Tensor]) -> Architecture:
         """The one that a bare state dictionary was saved from."""
         width, channels = state["conv_first.weight"].shape[:2]
         return cls(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,8 +16,6 @@ from feint.networks.autoencoder import Architecture, Autoencoder
 from feint.networks.base import Network
 
 FORMAT = 1
-
-N = TypeVar("N", bound=Network)
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
@@ -42,11 +40,11 @@ def is_trained_here(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "pt") as file:
             return "feint" in (file.metadata() or {})
-    except (OSError, safetensors.SafetensorError):
+    except OSError, safetensors.SafetensorError:
         return False
 
 
-def load(path: Path, kind: type[N], architecture: type[BaseModel]) -> N:
+def load[N: Network](path: Path, kind: type[N], architecture: type[BaseModel]) -> N:
     """A finished network from `feint train`."""
     record = read_record(path)
     if record["kind"] != kind.kind:
@@ -58,7 +56,7 @@ def load(path: Path, kind: type[N], architecture: type[BaseModel]) -> N:
     return rebuilt(kind, architecture(**record["architecture"]), safetensors.torch.load_file(path))
 
 
-def rebuilt(kind: type[N], architecture: BaseModel, state: Mapping[str, Tensor]) -> N:
+def rebuilt[N: Network](kind: type[N], architecture: BaseModel, state: Mapping[str, Tensor]) -> N:
     """A network around stored tensors, made without drawing from the global generator."""
     with torch.device("meta"):
         network = kind(architecture)

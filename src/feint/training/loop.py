@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import safetensors.torch
 import torch
@@ -49,11 +49,7 @@ class Course:
     seed: int
 
 
-R = TypeVar("R", bound=BaseRecipe)
-N = TypeVar("N", bound=Network)
-
-
-class Trainer(ABC, Generic[R, N]):
+class Trainer[R: BaseRecipe, N: Network](ABC):
     """Every draw is keyed by the step, so a resumed training equals an unbroken one."""
 
     weight_decay: ClassVar[float] = 0.0
@@ -89,7 +85,7 @@ class Trainer(ABC, Generic[R, N]):
         """Whatever else a checkpoint must hold."""
         return {}
 
-    def recall(self, tensors: dict[str, Tensor]) -> None:
+    def recall(self, tensors: dict[str, Tensor]) -> None:  # noqa: B027
         """Take `memory` back from a checkpoint's tensors."""
 
     def resume(self, path: Path) -> None:

@@ -92,7 +92,9 @@ class MIFGSM(TransferAttack):
         """The weighted sum over the copies. Only one batch of them is in memory at a time."""
         z, total = z.detach().requires_grad_(), torch.zeros_like(z)
         copies = self.copies(z, task, draws)
-        while group := list(itertools.islice(copies, max(1, task.setting.batch_size // len(z)))):
+        for group in itertools.batched(
+            copies, max(1, task.setting.batch_size // len(z)), strict=False
+        ):
             weights, images = zip(*group, strict=True)
             rows = torch.arange(len(z), device=z.device).repeat(len(group))
             batch = torch.cat(images)

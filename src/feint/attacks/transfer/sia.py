@@ -31,7 +31,7 @@ class SIA(MIFGSM):
             columns = self._lengths(z.shape[3], copy.at("columns"))
             choices = copy.at("changes").uniform(self.blocks, self.blocks, 2 + z.shape[1]).tolist()
             noise = 16 / 255 * copy.at("noise").signed(*z.shape[1:])
-            images = map(_transformed, z, noise, rows, columns, choices)
+            images = map(_transformed, z, noise, rows, columns, choices, strict=True)
             yield 1 / self.count, torch.stack(list(images))
 
     def _lengths(self, side: int, draws: Draws) -> list[list[int]]:
@@ -47,7 +47,12 @@ def _transformed(
     choices: list[list[list[float]]],
 ) -> Tensor:
     strips = [
-        torch.cat(list(map(_changed, strip.split(columns, 2), extra.split(columns, 2), chosen)), 2)
+        torch.cat(
+            list(
+                map(_changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=True)
+            ),
+            2,
+        )
         for strip, extra, chosen in zip(
             image.split(rows, 1), noise.split(rows, 1), choices, strict=False
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from feint.audit.bench.cells import Cell, mean_success
 from feint.audit.bench.suite import Table
@@ -11,7 +10,6 @@ from feint.audit.report.words import MODES, number, radius, share
 from feint.audit.summary import wilson
 from feint.core.threat import Threat
 
-Key = TypeVar("Key", bound=Hashable)
 MISSING = "not measured"
 
 
@@ -37,7 +35,9 @@ class Sheet:
         return f"{text} [{known.index(cell.problem) + 1}]"
 
 
-def grouped(cells: Iterable[Cell], key: Callable[[Cell], Key]) -> dict[Key, list[Cell]]:
+def grouped[Key: Hashable](
+    cells: Iterable[Cell], key: Callable[[Cell], Key]
+) -> dict[Key, list[Cell]]:
     groups: dict[Key, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(key(cell), []).append(cell)

@@ -110,7 +110,7 @@ def _read(folder: Path, name: str | None) -> Image.Image | None:
             return None
         with Image.open(path, formats=["PNG"]) as image:
             return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    except OSError, ValueError, SyntaxError, Image.DecompressionBombError:
         return None
 
 

@@ -18,7 +18,7 @@ def is_endpoint(model: object) -> bool:
     return isinstance(model, str) and (is_url(model) or model.lower().endswith(".toml"))
 
 
-def open_endpoint(text: str, settings: Mapping[str, Any]) -> "Model":
+def open_endpoint(text: str, settings: Mapping[str, Any]) -> Model:
     """The model at a URL, or the one that a TOML file describes. `settings` override the file's.
 
     No image is sent. An Open Inference server is asked for the model's metadata.

@@ -12,7 +12,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from feint.core.errors import Halt, Refusal
 from feint.models.endpoints.link import Failure, Link, Message
 from feint.models.endpoints.settings import Settings
 from feint.models.endpoints.wire import Array, Format, Misfit, parse
-
-T = TypeVar("T")
 
 _LEAST_TRIES = 3
 """Before a server is given up, however long each try took."""
@@ -172,7 +170,7 @@ class Client:
                     ) from None
                 raise self._down(failure if failure.kind == again.kind else again) from None
 
-    async def _insist(self, attempt: Callable[[], Awaitable[T]], tries: Iterator[int]) -> T:
+    async def _insist[T](self, attempt: Callable[[], Awaitable[T]], tries: Iterator[int]) -> T:
         """Repeat a request that a working server would answer, for as long as patience lasts."""
         began, failure = time.monotonic(), Failure("too many requests failed", "passing")
         for made, _ in zip(itertools.count(), tries):
@@ -207,7 +205,7 @@ class Client:
         self._largest = max(self._largest, len(images))
         return answers
 
-    def _decoded(self, decode: Callable[..., T], *arguments: Any) -> T:
+    def _decoded[T](self, decode: Callable[..., T], *arguments: Any) -> T:
         try:
             return decode(*arguments)
         except (ValueError, RecursionError) as error:

@@ -6,7 +6,7 @@ import math
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -15,8 +15,6 @@ from feint.core.errors import Halt
 from feint.models.endpoints.client import Call, Client
 from feint.models.endpoints.settings import Settings
 from feint.models.endpoints.wire import Format, as_sent
-
-T = TypeVar("T")
 
 
 class Endpoint:
@@ -78,7 +76,7 @@ class Endpoint:
         if session:
             session.close()
 
-    def _run(self, job: Callable[[Client], Awaitable[T]]) -> T:
+    def _run[T](self, job: Callable[[Client], Awaitable[T]]) -> T:
         with _STARTING:
             if self._session is None:
                 self._session = _Session(self.settings, self._share, self.connections)
@@ -126,7 +124,7 @@ def _stop(loop: asyncio.AbstractEventLoop, client: Client, thread: threading.Thr
         thread.join(2)
 
 
-def _wait(loop: asyncio.AbstractEventLoop, job: Callable[[], Awaitable[T]]) -> T:
+def _wait[T](loop: asyncio.AbstractEventLoop, job: Callable[[], Awaitable[T]]) -> T:
     async def run() -> T:
         return await job()
 

@@ -170,7 +170,7 @@ def _retry_after(value: str) -> float:
         return float(value)
     try:
         return max(email.utils.parsedate_to_datetime(value).timestamp() - time.time(), 0)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return 0
 
 

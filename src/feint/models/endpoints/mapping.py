@@ -80,7 +80,7 @@ class Mapped:
             return found if self.batches else [found]
 
         if settings.labels is not None and settings.scores is not None:
-            return list(map(self._pairs, each(settings.labels), each(settings.scores)))
+            return list(map(self._pairs, each(settings.labels), each(settings.scores), strict=True))
         if settings.labels is not None:
             return list(map(as_label, each(settings.labels)))
         if settings.scores is not None:

@@ -65,7 +65,7 @@ def parse(content: bytes) -> Any:
     """The standard parser, which takes the bare NaN and Infinity that some servers write."""
     try:
         return json.loads(content)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise ValueError(
             f"the reply is not JSON: {content[:1000].decode(errors='replace')}"
         ) from None
@@ -75,7 +75,7 @@ def as_scores(value: Any) -> Array:
     """One image's scores. A null is what some servers write for NaN."""
     try:
         scores = np.atleast_1d(np.array(value, np.float64).squeeze())
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         scores = np.empty(0)
     if scores.ndim > 1 or not scores.size:
         raise Misfit(f"{excerpt(value)} is not one image's scores")

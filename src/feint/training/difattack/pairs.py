@@ -27,7 +27,7 @@ class Pairs(Rows):
     labels: Tensor
     """[N, S]: each surrogate's answer to the clean image."""
 
-    def joined(self, newer: "Pairs") -> "Pairs":
+    def joined(self, newer: Pairs) -> Pairs:
         """The latest of both that fit in a bounded space."""
         room = _KEPT_BYTES // (2 * newer.clean[0].numel())
         older = self[max(0, len(self.clean) - room) :]
