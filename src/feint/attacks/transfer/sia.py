@@ -49,7 +49,7 @@ def _transformed(
     strips = [
         torch.cat(
             list(
-                map(_changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=True)
+                map(_changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False)
             ),
             2,
         )
