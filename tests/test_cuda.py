@@ -44,7 +44,8 @@ def test_a_function_that_reads_values_is_called_each_time():
 def test_only_a_faithful_copy_stands_in(kind):
     model, images = kind().cuda(), pictures(8).cuda()
     victim = Victim(feint.Model(model), images.device)
-    victim.output(images[:1], exact=False)
+    for _ in range(8):
+        victim.output(images[:1], exact=False)
     CALLS.clear()
     inputs = [images[:3], images * 0 + 1]
     outputs = [victim.output(batch, exact=False) for batch in inputs]

@@ -65,7 +65,7 @@ def hooked():
 def test_only_a_faithful_copy_stands_in(kind, capfd):
     model = kind()
     victim = Victim(feint.Model(model), CPU)
-    for _ in range(5):
+    for _ in range(8):
         victim.output(IMAGES[:1], exact=False)
     CALLS.clear()
     inputs = [IMAGES[:3], IMAGES * 0 + 1]

@@ -37,8 +37,9 @@ class Classes:
     @functools.cached_property
     def _words(self) -> tuple[str, ...]:
         """The names without their numbers, where the list reads "0 cat", "1 dog" and so on."""
-        found = [re.fullmatch(rf"\s*{i}[\s:.,]+(\S.*)", name) for i, name in enumerate(self.names)]
-        return tuple(match[1] for match in found if match) if all(found) else self.names
+        found = (re.fullmatch(r"\s*(\d+)[\s:.,]+(\S.*)", name) for name in self.names)
+        words = tuple(match[2] for i, match in enumerate(found) if match and match[1] == str(i))
+        return words if len(words) == len(self) else self.names
 
     @functools.cached_property
     def _index(self) -> dict[tuple[str, str], set[int]]:

@@ -22,6 +22,8 @@ Function = Callable[[Tensor], Any]
 
 _SPOT_CHECK = 128
 """One call in so many goes to the module itself, and the copy must agree."""
+_TRIALS = 3
+"""How many times a new copy is run on a batch, to check and to time it."""
 _LARGEST = 400_000_000
 """Parameters. An ONNX graph holds 2 GB."""
 
@@ -56,7 +58,7 @@ class Faster:
         if usable and not _agree(usable(inputs), output):
             self._copy = None
             note("A faster copy of the model came to disagree with it, and is no longer used.")
-        elif self._patience < 0:
+        elif self._patience + _TRIALS * seconds < 0:
             self._patience = torch.inf
             # Exporters and runtimes fail in many ways, and the module itself is always an answer.
             with contextlib.suppress(Exception):
