@@ -10,6 +10,16 @@ import feint
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def choose_hardware(request, monkeypatch):
+    """Tests marked `cuda` need a GPU. The others compare exact values, and so never get one."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture
 def fresh(tmp_path):
     """Gives a new path at each call."""

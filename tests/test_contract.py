@@ -160,7 +160,7 @@ def test_a_constant_model_resists(audit):
     assert torch.stack(seen).isfinite().all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_cuda(audit):
     run, _ = audit(model=Whole().cuda(), device="cuda")
     assert check_files(run, Whole(), 24 / 255, np.inf) > 0

@@ -9,7 +9,7 @@ import feint
 from feint.core.graphs import Graphs
 from feint.models.victim import Victim
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 
 
 def test_replays_follow_their_inputs_without_python():

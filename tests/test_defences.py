@@ -149,7 +149,7 @@ def test_bad_settings_are_refused(text, cause):
         parse(text)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", PLAIN)
 def test_cuda(name):
     defence, x = parse(name), pictures()
