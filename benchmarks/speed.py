@@ -64,7 +64,7 @@ def compare(title, work, contenders, options, amount):
     theirs, name, size = max(
         (warm(functools.partial(rate, rival, work, size, None, *settings)), rival.__name__, size)
         for (rival, _, settings), (pace, size) in zip(contenders, trials, strict=True)
-        if pace > max(trials)[0] / 2
+        if pace >= max(trials)[0] / 2
     )
     Workload(work.case, 2).api(**options | {"queries": 2})  # Imports are not the API's time.
     api = warm(lambda: work.api(**options))
