@@ -49,7 +49,9 @@ def _transformed(
     strips = [
         torch.cat(
             list(
-                map(_changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False)
+                map(
+                    _changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False
+                )
             ),
             2,
         )
