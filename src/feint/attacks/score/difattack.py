@@ -68,7 +68,7 @@ class DifAttack(QueryAttack[State]):
     @property
     def needs(self) -> Needs:
         surrogates = "same classes" if self.start_from == "transfer" else "none"
-        return Needs(True, surrogates, self._network.network.architecture.channels)  # type: ignore[arg-type]
+        return Needs(True, surrogates, self._trained.architecture.channels)  # type: ignore[arg-type]
 
     @functools.cached_property
     def _trained(self) -> Autoencoder:
@@ -91,7 +91,7 @@ class DifAttack(QueryAttack[State]):
         }
 
     def search_settings(self, targeted: bool) -> Search:
-        preset = self.preset or ("fast" if self._network.network.architecture.cancel else "paper")
+        preset = self.preset or ("fast" if self._trained.architecture.cancel else "paper")
         given = self.model_dump(include=set(Search._fields), exclude_none=True)
         return _PRESETS[preset][targeted]._replace(**given)
 

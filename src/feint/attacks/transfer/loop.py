@@ -91,10 +91,8 @@ class MIFGSM(TransferAttack):
     def gradient(self, z: Tensor, task: Task, draws: Draws) -> Tensor:
         """The weighted sum over the copies. Only one batch of them is in memory at a time."""
         z, total = z.detach().requires_grad_(), torch.zeros_like(z)
-        copies = self.copies(z, task, draws)
-        for group in itertools.batched(
-            copies, max(1, task.setting.batch_size // len(z)), strict=False
-        ):
+        together = max(1, task.setting.batch_size // len(z))
+        for group in itertools.batched(self.copies(z, task, draws), together, strict=False):
             weights, images = zip(*group, strict=True)
             rows = torch.arange(len(z), device=z.device).repeat(len(group))
             batch = torch.cat(images)

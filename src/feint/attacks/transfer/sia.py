@@ -46,19 +46,13 @@ def _transformed(
     columns: list[int],
     choices: list[list[list[float]]],
 ) -> Tensor:
-    strips = [
-        torch.cat(
-            list(
-                map(
-                    _changed, strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False
-                )
-            ),
-            2,
-        )
-        for strip, extra, chosen in zip(
-            image.split(rows, 1), noise.split(rows, 1), choices, strict=False
-        )
-    ]
+    strips = []
+    for strip, extra, chosen in zip(
+        image.split(rows, 1), noise.split(rows, 1), choices, strict=False
+    ):
+        # A tiny image has fewer blocks than there are choices.
+        blocks = zip(strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False)
+        strips.append(torch.cat([_changed(*block) for block in blocks], 2))
     return torch.cat(strips, 1)
 
 
