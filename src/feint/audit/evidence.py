@@ -1,42 +1,68 @@
 """What a run keeps of an attacked image."""
 
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
+import torch
+
 from feint.attacks.base import Task
+from feint.core.rows import is_large
 from feint.core.threat import Threat, to_levels
 from feint.data.images import to_png
 from feint.engine.cohort import Outcome
 from feint.models.victim import Victim
 
+Fields = dict[str, Any]
 
-def described(victim: Victim, task: Task, outcome: Outcome) -> tuple[dict[str, Any], list[bytes]]:
-    """The row's fields, and for a success the clean and the adversarial PNG."""
-    assert task.reply is not None
-    row, fault = outcome.index, outcome.fault
-    label, goal = victim.stored(int(task.reply.label[row])), int(task.goal.classes[row])
-    if victim.vocabulary and victim.vocabulary.awaits(goal):
-        fault = fault or (
-            f"the model has never answered '{victim.stored(goal)}': check its spelling, or "
-            "list the model's classes with --classes"
+
+class Evidence:
+    """For the images of one task."""
+
+    def __init__(self, victim: Victim, task: Task, threads: Executor) -> None:
+        assert task.reply is not None
+        self._victim, self._task = victim, task
+        self._labels, self._goals = task.reply.label.tolist(), task.goal.classes.tolist()
+        # Compressing large images can take longer than a GPU takes to attack them.
+        self._each = threads.map if is_large(task.clean) else map
+
+    def of(self, outcomes: Sequence[Outcome]) -> Iterator[tuple[Fields, Sequence[bytes]]]:
+        """Each row's fields, and for a success the clean and the adversarial PNG."""
+        successes = self._successes(outcomes)
+        for outcome in outcomes:
+            more, files = ({}, ()) if outcome.adversarial is None else next(successes)
+            yield self._fields(outcome) | more, files
+
+    def _successes(self, outcomes: Sequence[Outcome]) -> Iterator[tuple[Fields, Sequence[bytes]]]:
+        fooled = [outcome for outcome in outcomes if outcome.adversarial is not None]
+        examples = torch.stack([one.adversarial for one in fooled if one.adversarial is not None])
+        clean = self._task.clean[[outcome.index for outcome in fooled]].cpu()
+        pair = examples / 255, clean
+        distances, lengths = (
+            threat.distance(*pair).tolist() for threat in (self._task.threat, Threat(0, "l2"))
         )
-    fields: dict[str, Any] = {
-        "status": "error" if fault else "resisted",
-        "reason": fault or ("the defence undid the example" if outcome.undone else None),
-        "label": label,
-        "target": victim.stored(goal) if task.goal.targeted else None,
-        "prediction": label,
-        "queries": outcome.queries,
-        "overhead_queries": outcome.overhead,
-        "surrogate_passes": outcome.passes,
-        "seconds": round(outcome.seconds, 4),
-    }
-    if outcome.adversarial is None:
-        return fields, []
-    pair = outcome.adversarial[None] / 255, task.clean[row : row + 1]
-    fields |= {
-        "status": "fooled",
-        "prediction": victim.stored(outcome.prediction),
-        "distance": float(task.threat.distance(*pair)),
-        "l2": float(Threat(0, "l2").distance(*pair)),
-    }
-    return fields, [to_png(to_levels(task.clean[row]).byte()), to_png(outcome.adversarial)]
+        originals = to_levels(clean).byte()
+        files = zip(self._each(to_png, originals), self._each(to_png, examples), strict=True)
+        for outcome, distance, l2, both in zip(fooled, distances, lengths, files, strict=True):
+            answer = self._victim.stored(outcome.prediction)
+            yield {"status": "fooled", "prediction": answer, "distance": distance, "l2": l2}, both
+
+    def _fields(self, outcome: Outcome) -> Fields:
+        victim, fault = self._victim, outcome.fault
+        label, goal = victim.stored(self._labels[outcome.index]), self._goals[outcome.index]
+        if victim.vocabulary and victim.vocabulary.awaits(goal):
+            fault = fault or (
+                f"the model has never answered '{victim.stored(goal)}': check its spelling, or "
+                "list the model's classes with --classes"
+            )
+        return {
+            "status": "error" if fault else "resisted",
+            "reason": fault or ("the defence undid the example" if outcome.undone else None),
+            "label": label,
+            "target": victim.stored(goal) if self._task.goal.targeted else None,
+            "prediction": label,
+            "queries": outcome.queries,
+            "overhead_queries": outcome.overhead,
+            "surrogate_passes": outcome.passes,
+            "seconds": round(outcome.seconds, 4),
+        }

@@ -1,6 +1,5 @@
 """Attacks a plan's images, cohort by cohort, and hands over each row as soon as it is known."""
 
-import functools
 import itertools
 import time
 from collections import defaultdict
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from feint.attacks.base import QueryAttack, Task, TransferAttack
 from feint.audit.engagement import Engagement
-from feint.audit.evidence import described
+from feint.audit.evidence import Evidence
 from feint.audit.plan import Job, Plan
 from feint.audit.screening import screen
 from feint.audit.store import Sink
@@ -22,7 +21,7 @@ from feint.audit.summary import Key, Row
 from feint.core.draws import Draws
 from feint.core.errors import Halt, Refusal
 from feint.core.files import fingerprint
-from feint.core.rows import batch_for, is_large, spans
+from feint.core.rows import batch_for, spans
 from feint.data.images import Item
 from feint.engine.cohort import Outcome, cohort_size, judge, search, undone_by
 from feint.engine.line import Allowance
@@ -138,17 +137,15 @@ class Runner:
     ) -> None:
         oracle, written = engagement.oracle(task.clean), set()
         oracle.engage(task.goal, task.threat, task.setting.budget)
-        describe = functools.partial(described, engagement.victim, task.cpu())
         try:
             groups = self._attack(engagement, job, task, oracle, cohort)
             if engagement.afterwards:
                 outcomes = [*itertools.chain.from_iterable(groups)]
                 groups = [[*undone_by(engagement.defended, outcomes, task, oracle)]]
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                # Compressing large images can take longer than a GPU takes to attack them.
-                each = pool.map if is_large(task.clean) else map
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                evidence = Evidence(engagement.victim, task, threads)
                 for group in groups:
-                    for outcome, (fields, files) in zip(group, each(describe, group), strict=True):
+                    for outcome, (fields, files) in zip(group, evidence.of(group), strict=True):
                         self._write(engagement, job, items[outcome.index], fields, *files)
                         written.add(outcome.index)
         finally:

@@ -64,7 +64,7 @@ def spans(count: int, size: int) -> Iterator[slice]:
 
 def batch_for(image: torch.Size, device: torch.device) -> int:
     """Images to a model call: about what a CPU's cache holds, and more on an accelerator."""
-    pixels = 400_000 if device.type == "cpu" else 3_200_000
+    pixels = 400_000 if device.type == "cpu" else 128 * 224 * 224
     return max(1, min(64 if device.type == "cpu" else 1024, pixels // image[-2:].numel()))
 
 

@@ -3,6 +3,7 @@
 import io
 import stat
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -173,6 +174,7 @@ def to_picture(pixels: Tensor) -> Image.Image:
 
 
 def to_png(pixels: Tensor) -> bytes:
+    """Photographs and noise hardly repeat, so a search for repeats would only cost time."""
     buffer = io.BytesIO()
-    to_picture(pixels).save(buffer, "PNG", compress_level=1)
+    to_picture(pixels).save(buffer, "PNG", compress_type=zlib.Z_HUFFMAN_ONLY)
     return buffer.getvalue()

@@ -51,15 +51,13 @@ def search(
         if t % _PATIENCE == _PATIENCE - 1:
             oracle.fail(oracle.live & (oracle.ledger.queries == asked), "the attack stopped asking")
             asked = oracle.ledger.queries.clone()
-        live = oracle.live
-        if not live.all():
-            oracle.ledger.seconds += (time.perf_counter() - clock) / len(live)
-            yield _outcomes(task, oracle, ~live)
-            if not live.any():
+        if oracle.remaining < len(asked):
+            oracle.ledger.seconds += (time.perf_counter() - clock) / len(asked)
+            yield _outcomes(task, oracle, (~oracle.live).nonzero()[:, 0])
+            if not oracle.remaining:
                 return
-            clock = time.perf_counter()
-            state, task, asked = state[live], task[live], asked[live]
-            oracle.keep(live)
+            clock, rows = time.perf_counter(), oracle.drop_finished()
+            state, task, asked = state[rows], task[rows], asked[rows]
         if t % 8 == 0:
             on_step(int(oracle.ledger.queries.max()))
         state = attack.step(state, task, t, oracle)
@@ -69,7 +67,7 @@ def judge(crafted: Tensor, seconds: float, task: Task, oracle: Oracle) -> list[O
     """Try transferred examples once. `seconds` is what crafting each one took."""
     oracle(crafted)
     oracle.ledger.seconds += seconds
-    return _outcomes(task, oracle, torch.ones_like(oracle.live))
+    return _outcomes(task, oracle)
 
 
 def undone_by(
@@ -88,7 +86,7 @@ def undone_by(
     finally:
         searcher.settled[rows] += rows.new_tensor(oracle.spent())
     before = (outcome for outcome in outcomes if outcome.index in examples)
-    after = _outcomes(task[rows], oracle, torch.ones_like(oracle.live))
+    after = _outcomes(task[rows], oracle)
     for first, second in zip(before, after, strict=True):
         yield replace(
             first,
@@ -100,20 +98,21 @@ def undone_by(
         )
 
 
-def _outcomes(task: Task, oracle: Oracle, mask: Tensor) -> list[Outcome]:
-    ledger = oracle.ledger[mask]
-    ledger = replace(ledger, adversarial=to_levels(ledger.adversarial).byte()).cpu()
-    passes = task.passes[mask].tolist()
+def _outcomes(task: Task, oracle: Oracle, rows: Tensor | slice = slice(None)) -> list[Outcome]:
+    ledger = oracle.ledger[rows]
+    images, seconds = to_levels(ledger.adversarial).byte().cpu(), ledger.seconds.tolist()
+    columns = ledger.ids, ledger.queries, ledger.overhead, ledger.prediction, task.passes[rows]
+    table = torch.stack([*columns, ledger.fooled], 1).tolist()
     return [
         Outcome(
             index=index,
-            queries=int(ledger.queries[row]),
-            overhead=int(ledger.overhead[row]),
-            passes=passes[row],
-            seconds=float(ledger.seconds[row]),
-            prediction=int(ledger.prediction[row]),
-            adversarial=ledger.adversarial[row] if ledger.fooled[row] else None,
+            queries=queries,
+            overhead=overhead,
+            passes=passes,
+            seconds=seconds[row],
+            prediction=prediction,
+            adversarial=images[row] if fooled else None,
             fault=oracle.faults.get(index),
         )
-        for row, index in enumerate(ledger.ids.tolist())
+        for row, (index, queries, overhead, prediction, passes, fooled) in enumerate(table)
     ]

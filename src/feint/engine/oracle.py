@@ -1,5 +1,6 @@
 """The only way to the victim. It rounds, counts, holds the budget, and judges."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -52,7 +53,8 @@ class Oracle:
         self.faults: dict[int, str] = {}
         """Why rows failed, by id."""
         self._clean = clean
-        self._live: Tensor | None = None
+        self._live: tuple[Tensor, Tensor] | None = None
+        self._calls = 0
         self.settled = zero.clone()
         """By id: what the rows that have been dropped had spent."""
 
@@ -70,33 +72,50 @@ class Oracle:
     def engage(self, goal: Goal, threat: Threat, budget: int) -> None:
         self._goal, self._threat, self._budget = goal, threat, budget
 
-    def keep(self, rows: Tensor) -> None:
-        self.settled[self.ledger.ids[~rows]] += (self.ledger.queries + self.ledger.overhead)[~rows]
-        self.ledger, self._clean = self.ledger[rows], self._clean[rows]
-        self._goal, self._live = self._goal[rows], None
+    def drop_finished(self) -> Tensor:
+        """The places that the remaining rows had."""
+        ledger, (live, rows) = self.ledger, self._standing()
+        self.settled.index_add_(0, ledger.ids, (ledger.queries + ledger.overhead) * ~live)
+        self.ledger, self._clean, self._goal = ledger[rows], self._clean[rows], self._goal[rows]
+        self._live = None
+        return rows
 
     @property
     def live(self) -> Tensor:
+        return self._standing()[0]
+
+    @property
+    def remaining(self) -> int:
+        """How many rows are live."""
+        return len(self._standing()[1])
+
+    def _standing(self) -> tuple[Tensor, Tensor]:
+        """The live mask and its rows. Finding them waits for a GPU, so they are kept."""
         if self._live is None:
             ledger = self.ledger
-            self._live = ~(ledger.fooled | ledger.failed) & (ledger.queries < self._budget)
+            live = ~(ledger.fooled | ledger.failed) & (ledger.queries < self._budget)
+            self._live = live, live.nonzero()[:, 0]
         return self._live
 
     def __call__(self, candidates: Tensor, where: Tensor | None = None) -> Reply:
         ledger = self.ledger
         pixels = to_levels(candidates.detach()).div_(255)
-        sending = self.live if where is None else self.live & where
-        if pixels.sum().isnan():
-            self.fail(sending & pixels.flatten(1).sum(1).isnan(), "the attack proposed NaN pixels")
-            sending = sending & ~ledger.failed
-        reply = self._send(pixels, sending, ledger.queries)
-        won = self._goal.reached(reply)
-        if won.any():
-            won[won.clone()] = self._threat.contains(pixels[won], self._clean[won])
-            won = self._confirmed(reply, won)
-            ledger.fooled |= won
-            ledger.prediction[won], ledger.adversarial[won] = reply.label[won], pixels[won]
-        self._live = None
+        if math.isnan(pixels.sum()):
+            broken = self.live & pixels.flatten(1).sum(1).isnan()
+            self.fail(broken if where is None else broken & where, "the attack proposed NaN pixels")
+        live, rows = self._standing()
+        reply = self._send(pixels, rows if where is None else live & where, ledger.queries)
+        self._calls += 1
+        if self._calls >= self._budget:
+            self._live = None
+        rows = self._goal.reached(reply).nonzero()[:, 0]
+        if len(rows):
+            rows = rows[self._threat.contains(pixels[rows], self._clean[rows])]
+        if len(rows):
+            rows = self._confirmed(reply, rows).nonzero()[:, 0]
+            ledger.fooled.index_fill_(0, rows, True)
+            ledger.prediction[rows], ledger.adversarial[rows] = reply.label[rows], pixels[rows]
+            self._live = None
         return reply
 
     def fail(self, mask: Tensor, reason: str) -> None:
@@ -106,11 +125,9 @@ class Oracle:
         self.ledger.failed |= mask
         self._live = None
 
-    def _confirmed(self, first: Reply, won: Tensor) -> Tensor:
+    def _confirmed(self, first: Reply, rows: Tensor) -> Tensor:
         """Ask the untouched model again. One equal answer is enough, unless it is random."""
-        if not won.any():
-            return won
-        again = self._send(first.pixels, won, self.ledger.overhead)
+        again = self._send(first.pixels, rows, self.ledger.overhead)
         unsure = again.answered & (differ(first, again) | self._line.random)
         hits = self._goal.reached(again).long()
         settled, second = (hits == 1) & ~unsure, again
@@ -123,9 +140,9 @@ class Oracle:
             self._line.random |= bool((again.answered & (again.label != second.label)).any())
         return (settled | (hits >= _REQUIRED)) & ~self.ledger.failed
 
-    def _send(self, pixels: Tensor, mask: Tensor, account: Tensor) -> Reply:
-        """A reply with a row for every image, of which only the masked ones were sent."""
-        rows = mask.nonzero()[:, 0]
+    def _send(self, pixels: Tensor, chosen: Tensor, account: Tensor) -> Reply:
+        """A reply with a row for every image, of which a mask or a list chose those to send."""
+        rows = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen
         parts = [
             part
             for span in spans(len(rows), min(self._batch_size, self._line.most))
@@ -136,10 +153,11 @@ class Oracle:
         else:
             reply = Reply.blank(pixels, self._line.victim.width)
             for sent, part in parts:
-                if part.answered.any():
+                if part.scores.shape[1] == self._line.victim.width:
                     reply.fill(sent, part)
-        if not reply.answered.equal(mask):
-            self.fail(mask & ~reply.answered, "the model returned NaN or infinite scores")
+        if int(reply.answered.sum()) < len(rows):
+            silent = torch.zeros_like(reply.answered).index_fill_(0, rows, True) & ~reply.answered
+            self.fail(silent, "the model returned NaN or infinite scores")
         return reply
 
     def _evaluate(
@@ -147,7 +165,7 @@ class Oracle:
     ) -> list[tuple[Tensor, Reply]]:
         """If the model raises, each image gets one more try alone, so that the others go on."""
         ledger, whole = self.ledger, len(rows) == len(pixels)
-        account += 1 if whole else rows.bincount(minlength=len(pixels))
+        account += 1 if whole else torch.zeros_like(account).index_fill_(0, rows, 1)
         try:
             reply, served = self._line(
                 pixels if whole else pixels[rows], account is ledger.overhead

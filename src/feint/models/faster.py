@@ -43,7 +43,7 @@ class Faster:
         # Hooks are there to see or change every call, and a trace would run them once.
         hooked = any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
         # Seconds that a copy takes to make. A process's first one pays for the imports too.
-        cost = 0.15 + size * 2e-8 + 0.8 * ("onnx" not in sys.modules) if on_cpu else 0.02
+        cost = 0.15 + size * 2e-8 + 0.3 * ("onnx" not in sys.modules) if on_cpu else 0.02
         self._patience = torch.inf if hooked or size > _LARGEST else cost
         self._copy: Function | None = None
         self._shape, self._calls, self._chunk = torch.Size(), 0, 1 << 30

@@ -1,5 +1,6 @@
 """Puts a model's answers in one form, and keeps what they have shown about the model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -184,7 +185,7 @@ class Reader:
         self.width = values.shape[1]
         self.count = None if self.open else self.width
         label, values = values.argmax(1), values.float()
-        if self.settled and self.outputs == "logits" and values.sum().isfinite():
+        if self.settled and self.outputs == "logits" and math.isfinite(values.sum()):
             known = torch.ones_like(values, dtype=torch.bool)
             return Reply(pixels, known[:, 0], label, values, known)
         given = values != -torch.inf

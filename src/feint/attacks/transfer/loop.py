@@ -11,6 +11,7 @@ from torch import Tensor
 from feint.attacks.base import Needs, Task, TransferAttack
 from feint.attacks.transfer.transforms import diversified, smoothed
 from feint.core.draws import Draws
+from feint.core.graphs import constant
 from feint.core.rows import per_row, spans
 from feint.core.settings import Amount
 
@@ -99,7 +100,7 @@ class MIFGSM(TransferAttack):
             if self.diversity:
                 batch = diversified(batch, draws.at("dim")[rows], self.diversity, self.zero)
             gains = self._gain(batch, task, rows).view(len(group), -1).sum(1)
-            total += torch.autograd.grad(gains @ gains.new_tensor(weights), z)[0]
+            total += torch.autograd.grad(gains @ constant(weights, z.device).float(), z)[0]
             task.passes += len(group) * len(task.surrogates)
         return total.nan_to_num(0, 0, 0)
 
