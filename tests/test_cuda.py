@@ -3,6 +3,7 @@
 import pytest
 import torch
 from test_faster import CALLS, Branching, Counting, Slow, hooked
+from torch import nn
 from toys import Likeness, Observer, Whole, convnet, pictures, spent, verdicts
 
 import feint
@@ -62,6 +63,15 @@ def test_square_finds_what_it_finds_on_a_cpu(fresh):
     )
     assert max(row.queries for row in here.rows if row.status == "fooled") > 20
     assert verdicts(here) == verdicts(there)
+
+
+def test_narrow_successes_hold_on_a_cpu(fresh):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()]
+    model, images = nn.Sequential(*layers, nn.Linear(64 * 64, 10)).cuda(), pictures(200)
+    run = feint.attack(model, images, out=fresh(), attack="square", eps="16/255", queries=200)
+    assert run.summary[0].fooled > 50
+    assert feint.verify(run, model.cpu(), device="cpu").fooling == run.summary[0].fooled
 
 
 def test_replayed_gradients_are_the_plain_ones(fresh):

@@ -89,6 +89,24 @@ def test_every_success_is_confirmed_on_the_untouched_module(fresh):
         assert any(image.equal(png(run.path / row.adversarial_file)[0] / 255) for image in shown)
 
 
+def test_a_success_that_needs_a_gpus_rounding_is_none(fresh):
+    def rounding(pixels):
+        return torch.eye(2)[int(torch.backends.cudnn.allow_tf32)].expand(len(pixels), -1) - 2
+
+    run = feint.attack(rounding, IMAGES, [0] * 8, out=fresh(), attack="square", queries=3)
+    assert [(row.status, row.queries) for row in run.rows] == [("resisted", 3)] * 8
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("chosen", ["tf32", "ieee"])
+def test_a_chosen_precision_is_kept(chosen, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", chosen)
+    model, seen = convnet(), []
+    model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
+    Victim(feint.Model(model), CPU)(IMAGES)
+    assert seen == [chosen]
+
+
 class Reread(nn.Module):
     """Its convolution is read twice, so the normalisation must not be folded into it."""
 

@@ -12,6 +12,7 @@ from feint.core.reply import Reply
 from feint.core.rows import Rows, spans
 from feint.core.threat import Threat, to_levels
 from feint.engine.line import Line
+from feint.models.precision import GPU_ROUNDING
 
 REPEATS, _REQUIRED = 10, 8
 """A success on a random victim must hold in this many of so many fresh repeats."""
@@ -33,10 +34,12 @@ class Ledger(Rows):
     adversarial: Tensor
 
 
-def differ(first: Reply, second: Reply) -> Tensor:
-    """[N]: by more than floating-point sums do between batches."""
-    size = 1 + first.scores.abs()
-    shifted = ((second.scores - first.scores).abs() > 1e-3 * size).any(1)
+def differ(first: Reply, second: Reply, rounded: bool = False) -> Tensor:
+    """[N]: by more than floating-point sums do between batches, or a GPU's if it `rounded` one."""
+    slack = 1e-3 * (1 + first.scores.abs())
+    if rounded and slack.numel():
+        slack += GPU_ROUNDING * (first.scores * first.known).abs().amax(1, True)
+    shifted = ((second.scores - first.scores).abs() > slack).any(1)
     return first.answered & second.answered & ((first.label != second.label) | shifted)
 
 
@@ -128,7 +131,7 @@ class Oracle:
     def _confirmed(self, first: Reply, rows: Tensor) -> Tensor:
         """Ask the untouched model again. One equal answer is enough, unless it is random."""
         again = self._send(first.pixels, rows, self.ledger.overhead)
-        unsure = again.answered & (differ(first, again) | self._line.random)
+        unsure = again.answered & (differ(first, again, rows.is_cuda) | self._line.random)
         hits = self._goal.reached(again).long()
         settled, second = (hits == 1) & ~unsure, again
         for done in range(1, REPEATS):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from feint.core.console import note
 from feint.core.graphs import Graphs
+from feint.models.precision import GPU_ROUNDING
 from feint.models.reader import logits_of
 
 Function = Callable[[Tensor], Any]
@@ -160,8 +161,7 @@ def _agree(found: Tensor, output: Any) -> bool:
     expected = logits_of(output, len(found))
     if not isinstance(expected, Tensor) or found.shape != expected.shape:
         return False
-    # A GPU's convolutions round to ten bits, and differently from one batch size to the next.
-    slack = 2e-5 if found.is_cpu else 4e-3
+    slack = 2e-5 if found.is_cpu else GPU_ROUNDING
     return torch.allclose(found, expected, 1e-4, slack * float(expected.abs().max()))
 
 

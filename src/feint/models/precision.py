@@ -1,8 +1,13 @@
-"""Where bfloat16 is faster than float32. It is used for feint's own networks, never the victim."""
+"""bfloat16 for feint's own networks where it pays, and full float32 for a victim's verdicts."""
+
+import contextlib
+from typing import Any
 
 import torch
 from torch import nn
 
+GPU_ROUNDING = 4e-3
+"""Of the largest logit. A GPU's convolutions round to ten bits, differently for each batch size."""
 _WORTHWHILE = 50_000
 """Below this many parameters, converting costs more than it saves."""
 
@@ -19,3 +24,11 @@ def half_pays(module: nn.Module, device: torch.device) -> bool:
 
 def autocast(device: torch.device, enabled: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled)
+
+
+def full_float32() -> contextlib.AbstractContextManager[None]:
+    """Turns `GPU_ROUNDING` off, so that a narrow success holds in any batch and on any device."""
+    cudnn: Any = torch.backends.cudnn
+    if [part.fp32_precision for part in (cudnn, cudnn.conv, cudnn.rnn)] != ["none", "tf32", "tf32"]:
+        return contextlib.nullcontext()  # These are not torch's defaults, so the user has chosen.
+    return cudnn.flags(None, None, None, None, allow_tf32=False, depthwise_kernel=None)

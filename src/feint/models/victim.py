@@ -10,6 +10,7 @@ from feint.core.answers import Answers, Remote
 from feint.core.reply import Reply
 from feint.models.faster import Faster
 from feint.models.model import Model, evaluating
+from feint.models.precision import full_float32
 from feint.models.reader import Reader
 
 
@@ -37,7 +38,10 @@ class Victim(Reader):
     def output(self, pixels: Tensor, exact: bool) -> Any:
         """One call of the model. Unless `exact`, a faster copy may stand in for it."""
         inputs = self.model.preprocess(pixels.to(self._device))
-        return self._untouched(inputs) if exact or not self._faster else self._faster(inputs)
+        if not exact:
+            return (self._faster or self._untouched)(inputs)
+        with full_float32():
+            return self._untouched(inputs)
 
     def read(self, pixels: Tensor, output: Any) -> Reply:
         if not isinstance(output, Answers):
