@@ -1,10 +1,12 @@
 """Faster copies of victims and surrogates give the original's answers, or are not used."""
 
 import time
+from unittest import mock
 
 import onnx  # noqa: F401  Once it is imported, a copy is tried sooner.
 import pytest
 import torch
+from timm.layers import BatchNormAct2d
 from torch import nn
 from toys import SHAPE, convnet, pictures, png
 
@@ -119,14 +121,23 @@ class Reread(nn.Module):
         return self.layers[2:](self.layers[1](maps) + maps)
 
 
-@pytest.mark.parametrize("kind", [convnet, Reread])
+def preactivated():
+    return nn.Sequential(nn.BatchNorm2d(3), BatchNormAct2d(3, act_layer="gelu"), convnet())
+
+
+@pytest.mark.parametrize("kind", [convnet, Reread, preactivated])
 def test_a_surrogate_keeps_its_gradient(kind):
     model = kind().eval()
     for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
         norm.running_var.fill_(0.8)
+        norm.running_mean.fill_(0.1)
+    surrogate = Surrogate(feint.Model(model), torch.Size(SHAPE), CPU)
+    with mock.patch("torch.batch_norm", wraps=torch.batch_norm) as normalise:
+        surrogate(IMAGES)
+    assert normalise.called == (kind is Reread)
     pixels = IMAGES.clone().requires_grad_()
     found, expected = (
         torch.autograd.grad(function(pixels)[:, 0].sum(), pixels)[0]
-        for function in (Surrogate(feint.Model(model), torch.Size(SHAPE), CPU), model)
+        for function in (surrogate, model)
     )
     assert torch.allclose(found, expected, atol=1e-6)

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 
-def fold_norms(network: nn.Module, run: Callable[[], object]) -> None:
-    """Fold each batch normalisation into the convolution that feeds it. The caller must check
-    the result, since something else may read that convolution too."""
+def fold_norms(network: nn.Module, run: Callable[[], Tensor]) -> Tensor:
+    """Fold each batch normalisation into the convolution that feeds it, or else make it affine.
+
+    Returns what `run` gave before. The caller must compare, since something else may read that
+    convolution too.
+    """
     producers: dict[int, tuple[nn.Conv2d, Tensor]] = {}
     pairs, uses = [], Counter[nn.Module]()
 
@@ -27,15 +30,26 @@ def fold_norms(network: nn.Module, run: Callable[[], object]) -> None:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
                 hooks.enter_context(module.register_forward_hook(record))
-        run()
+        before = run()
     uses.update(conv for conv, _ in pairs)
-    norm: Any
-    for conv, norm in pairs:
-        if uses[conv] == 2 and uses[norm] == 1 and norm.running_mean is not None:
-            statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-            conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
-            # timm's normalisations hold their activation.
-            norm.forward = getattr(norm, "act", nn.Identity()).forward
+    feeding = {norm: conv for conv, norm in pairs if uses[conv] == 2 and uses[norm] == 1}
+    for norm in uses:
+        if isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None:
+            _fold(norm, feeding.get(norm))
+    return before
+
+
+def _fold(norm: Any, conv: nn.Conv2d | None) -> None:
+    act = getattr(norm, "act", nn.Identity()).forward  # timm's normalisations hold theirs.
+    statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    if conv:
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        norm.forward = act
+    elif type(norm) is nn.BatchNorm2d or hasattr(norm, "act"):
+        # Unlike the normalisation's, this backward pass does not read the input again.
+        ones = torch.ones_like(norm.running_mean)[:, None]
+        scale, shift = (v.view(-1, 1, 1) for v in fuse_conv_bn_weights(ones, None, *statistics))
+        norm.forward = lambda x: act((x * scale.to(x.dtype)).add_(shift))
 
 
 def streamline(network: nn.Module, half: bool, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from feint.core.classes import Classes
 from feint.core.errors import Refusal, describe
 from feint.models.lean import fold_norms, streamline
 from feint.models.model import Model, are_probabilities, evaluating
-from feint.models.precision import autocast, half_pays
+from feint.models.precision import autocast, full_float32, half_pays
 from feint.models.reader import logits_of
 from feint.models.taps import find_taps, read_taps
 
@@ -55,7 +55,7 @@ class Surrogate:
         self.taps: list[nn.Module] = []
         """Inner layers whose feature maps can be read, shallowest first."""
         if isinstance(self.function, nn.Module):
-            self._speed_up(self.function, probe, self._probe(probe) if self._softmax else logits)
+            self._speed_up(self.function, probe)
             with torch.enable_grad():
                 self.taps = find_taps(self.function, lambda: self(probe.requires_grad_()))
 
@@ -153,10 +153,10 @@ class Surrogate:
         self.function = copy.deepcopy(self.model.function).to(device).eval().requires_grad_(False)
         return self.function
 
-    def _speed_up(self, network: nn.Module, probe: Tensor, expected: Tensor) -> None:
+    def _speed_up(self, network: nn.Module, probe: Tensor) -> None:
         """A change that moves the answer is undone, by taking a new copy."""
-        with torch.no_grad():
-            fold_norms(network, lambda: self(probe))
+        with torch.no_grad(), full_float32():
+            expected = fold_norms(network, lambda: self(probe))
             if (self(probe) - expected).norm() > 1e-4 * expected.norm():
                 network = self._copy(probe.device)
         with contextlib.suppress(RuntimeError, TypeError):
