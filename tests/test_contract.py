@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from toys import SHAPE, Likeness, Observer, Whole, convnet, pictures, png, spent, verdicts
+from toys import SHAPE, Calls, Likeness, Observer, Whole, convnet, pictures, png, spent, verdicts
 
 import feint
 
@@ -158,6 +158,18 @@ def test_a_constant_model_resists(audit):
     run, seen = audit(model=lambda x: constant(x) + torch.arange(4), queries=25)
     assert {row.status for row in run.rows} == {"resisted"}
     assert torch.stack(seen).isfinite().all()
+
+
+def test_no_step_loops_over_the_images(audit, monkeypatch):
+    """A GPU would wait for such a loop. Reading an image and writing its row take 60 calls."""
+    monkeypatch.setattr("feint.core.draws._DENSE", 1 << 30)  # As on a GPU.
+    counts, model = [], Whole()
+    model.weight.data.zero_()
+    for count in (2, 40, 60):  # The first run may train weights.
+        with Calls() as calls:
+            audit(model=model, images=pictures(count), queries=24, batch_size=4096)
+        counts.append(calls.names.total())
+    assert (counts[2] - counts[1]) / 20 < 70
 
 
 @pytest.mark.cuda

@@ -8,7 +8,7 @@ import pytest
 import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
-from toys import SHAPE, convnet, pictures, png
+from toys import SHAPE, Calls, Whole, convnet, pictures, png
 
 import feint
 from feint.models.surrogate import Surrogate
@@ -141,3 +141,16 @@ def test_a_surrogate_keeps_its_gradient(kind):
         for function in (surrogate, model)
     )
     assert torch.allclose(found, expected, atol=1e-6)
+
+
+def test_a_step_of_square_reads_at_most_four_values(fresh):
+    """Each read waits for a GPU."""
+    reads, model = [], Whole()
+    model.weight.data.zero_()
+    for queries in (10, 90):
+        with Calls() as calls:
+            feint.attack(model.forward, IMAGES, out=fresh(), attack="square", queries=queries)
+        names = ("__bool__", "__int__", "__float__", "item", "tolist", "nonzero", "equal")
+        reads.append(sum(calls.names[name] for name in names))
+    progress = 80 / 8
+    assert reads[1] - reads[0] <= 4 * 80 + progress

@@ -180,10 +180,10 @@ def test_bsr_without_rotation_only_swaps_strips():
 
 
 def test_sia_low_pass():
-    block = pictures(1, (3, 10, 5))[0]
-    spectrum = fft.dctn(block.numpy(), axes=(1, 2))
-    spectrum[:, 6:], spectrum[:, :, 3:] = 0, 0
-    assert _changed(block, block, [0.85, 0]).numpy() == close(fft.idctn(spectrum, axes=(1, 2)))
+    block = pictures(2, (3, 10, 5))
+    spectrum = fft.dctn(block.numpy(), axes=(2, 3))
+    spectrum[:, :, 6:], spectrum[..., 3:] = 0, 0
+    assert _changed(block, 8, 0, None).numpy() == close(fft.idctn(spectrum, axes=(2, 3)))
 
 
 def test_a_transfer_run_has_a_row_for_each_surrogate_and_victim(fresh):

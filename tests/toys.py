@@ -1,5 +1,7 @@
 """Tiny models and images, and an observer that counts what reaches a victim."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from PIL import Image
@@ -61,6 +63,18 @@ class Observer:
     def __call__(self, pixels):
         self.seen.extend(pixels.clone())
         return self.model(pixels)
+
+
+class Calls(torch.overrides.TorchFunctionMode):
+    """Counts the calls of torch, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names[function.__name__] += 1
+        return function(*args, **(kwargs or {}))
 
 
 def png(path):

@@ -5,6 +5,7 @@ It never depends on an image's neighbours in the batch, nor on any global genera
 
 import hashlib
 import math
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from feint.core.rows import Rows
 
+_ODD = 0x2545F4914F6CDD1D
 _DENSE = 512
 """From this many values a row, a CPU generator for each row is faster than hashing each value."""
 
@@ -44,14 +46,21 @@ class Draws(Rows):
     """One random stream per image. A stream always gives the same values: branch with `at`."""
 
     keys: Tensor
+    common: int = 0
+    """The key for the seed and the site alone."""
 
     @classmethod
     def of(cls, seed: int, names: Iterable[object], device: torch.device) -> Self:
-        return cls(torch.tensor([key_of(seed, name) for name in names], device=device))
+        return cls(torch.tensor([key_of(seed, name) for name in names], device=device), seed)
 
     def at(self, *site: object) -> Draws:
         """An independent stream for a step or a draw site."""
-        return Draws(self.keys * 0x2545F4914F6CDD1D + key_of(*site))
+        key = key_of(*site)
+        return Draws(self.keys * _ODD + key, (self.common * _ODD + key) % 2**64)
+
+    def shared(self) -> random.Random:
+        """For choices that are the same for all images, and so can be made in Python."""
+        return random.Random(self.common)
 
     def uniform(self, *shape: int) -> Tensor:
         """[N, *shape] in [0, 1)."""

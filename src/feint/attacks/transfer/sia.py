@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import random
 
 import torch
 from pydantic import PositiveInt
@@ -17,8 +18,8 @@ from feint.core.draws import Draws
 class SIA(MIFGSM):
     """MI-FGSM with one of ten changes in each block (Wang et al., ICCV 2023). Twenty passes a step.
 
-    Like the authors' code it works in [0, 1], whatever `origin` is. Departures: each image has
-    its own cuts and changes, and the low-pass change never blanks a thin block.
+    Like the authors' code it works in [0, 1], whatever `origin` is, and all images get the same
+    cuts and changes. Departure: the low-pass change never blanks a thin block.
     """
 
     count: PositiveInt = 20
@@ -26,62 +27,49 @@ class SIA(MIFGSM):
 
     def copies(self, z: Tensor, task: Task, draws: Draws) -> Copies:
         for index in range(self.count):
-            copy = draws.at(index)
-            rows = self._lengths(z.shape[2], copy.at("rows"))
-            columns = self._lengths(z.shape[3], copy.at("columns"))
-            choices = copy.at("changes").uniform(self.blocks, self.blocks, 2 + z.shape[1]).tolist()
-            noise = 16 / 255 * copy.at("noise").signed(*z.shape[1:])
-            images = map(_transformed, z, noise, rows, columns, choices, strict=True)
-            yield 1 / self.count, torch.stack(list(images))
+            yield 1 / self.count, self._transformed(z, draws.at(index))
 
-    def _lengths(self, side: int, draws: Draws) -> list[list[int]]:
-        cuts = draws.uniform(side - 1).argsort(1)[:, : self.blocks - 1].sort(1).values + 1
-        return [[b - a for a, b in itertools.pairwise([0, *row, side])] for row in cuts.tolist()]
+    def _transformed(self, z: Tensor, draws: Draws) -> Tensor:
+        dice, strips = draws.shared(), []
+        heights, widths = (self._lengths(side, dice) for side in z.shape[2:])
+        for row, strip in enumerate(z.split(heights, 2)):
+            blocks = [
+                _changed(block, dice.randrange(10), dice.random(), draws.at(row, column))
+                for column, block in enumerate(strip.split(widths, 3))
+            ]
+            strips.append(torch.cat(blocks, 3))
+        return torch.cat(strips, 2)
 
-
-def _transformed(
-    image: Tensor,
-    noise: Tensor,
-    rows: list[int],
-    columns: list[int],
-    choices: list[list[list[float]]],
-) -> Tensor:
-    strips = []
-    for strip, extra, chosen in zip(
-        image.split(rows, 1), noise.split(rows, 1), choices, strict=False
-    ):
-        # A tiny image has fewer blocks than there are choices.
-        blocks = zip(strip.split(columns, 2), extra.split(columns, 2), chosen, strict=False)
-        strips.append(torch.cat([_changed(*block) for block in blocks], 2))
-    return torch.cat(strips, 1)
+    def _lengths(self, side: int, dice: random.Random) -> list[int]:
+        cuts = sorted(dice.sample(range(1, side), min(self.blocks, side) - 1))
+        return [b - a for a, b in itertools.pairwise([0, *cuts, side])]
 
 
-def _changed(block: Tensor, noise: Tensor, choice: list[float]) -> Tensor:
-    kind, amount, *channels = choice
-    height, width = block.shape[1:]
-    match int(10 * kind):
+def _changed(block: Tensor, kind: int, amount: float, draws: Draws) -> Tensor:
+    channels, height, width = block.shape[1:]
+    match kind:
         case 0:
-            return block.roll(int(amount * height), 1)
+            return block.roll(int(amount * height), 2)
         case 1:
-            return block.roll(int(amount * width), 2)
+            return block.roll(int(amount * width), 3)
         case 2:
-            return block.flip(1)
-        case 3:
             return block.flip(2)
+        case 3:
+            return block.flip(3)
         case 4:
-            return block.flip(1, 2)
+            return block.flip(2, 3)
         case 5:
             return block * amount
         case 6:
-            return (block + noise).clamp(0, 1)
+            return (block + 16 / 255 * draws.signed(channels, height, width)).clamp(0, 1)
         case 7:
             size = int(0.8 * height) + 1, int(0.8 * width) + 1
-            small = F.interpolate(block[None], size, mode="bilinear")
-            return F.interpolate(small, (height, width), mode="bilinear")[0]
+            small = F.interpolate(block, size, mode="bilinear")
+            return F.interpolate(small, (height, width), mode="bilinear")
         case 8:
             return _low_pass(height, block.device) @ block @ _low_pass(width, block.device)
         case _:
-            return block * (block.new_tensor(channels).view(-1, 1, 1) >= 0.1) / 0.9
+            return block * (draws.uniform(channels, 1, 1) >= 0.1) / 0.9
 
 
 @functools.lru_cache(maxsize=512)
