@@ -66,6 +66,9 @@ def pending_spans(
 class Runner:
     def __init__(self, engagements: Sequence[Engagement], sink: Sink) -> None:
         self._engagements, self._sink, self._plan = engagements, sink, engagements[0].plan
+        # Until glibc has seen a block this large freed, it hands every batch's memory back to the
+        # system, and faulting it in again takes a tenth of a CPU's time.
+        torch.empty(33_000_000, dtype=torch.uint8)
 
     def run(self, places: Sequence[int]) -> None:
         items = [self._plan.pictures.chosen.items[place] for place in places]
