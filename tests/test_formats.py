@@ -1,4 +1,7 @@
-"""What earlier releases stored still opens. `format-1/` was written by commit 8778f04."""
+"""What earlier releases stored still opens.
+
+`format-1/` was written by commit 8778f04, and `format-2/` by 97c5a7d.
+"""
 
 import json
 import shutil
@@ -48,6 +51,18 @@ def test_a_run_resumes(copy, name, options):
     assert run.complete
     assert results.read_bytes().startswith(kept)
     assert feint.verify(run, Whole()).ok
+
+
+def test_a_format_2_run_opens_whole_and_resumes(tmp_path):
+    folder = shutil.copytree(STORED.with_name("format-2"), tmp_path / "run")
+    stored, results = feint.Run.open(folder), folder / "results.jsonl"
+    assert stored.overview() == json.loads((folder / "summary.json").read_text())
+    assert feint.verify(stored, Whole()).fooling > 0
+    assert "bit-depth" in feint.report(stored).read_text("utf-8")
+    results.write_bytes(b"".join(results.read_bytes().splitlines(keepends=True)[:2]))
+    options = {"eps": "4/255,24/255", "queries": 40, "attack": "square", "defence": "bit-depth"}
+    resumed = feint.attack(Whole(), pictures(3), out=folder, **options)
+    assert resumed.verdicts == stored.verdicts
 
 
 def test_a_difattack_run_knows_its_weights_on_any_cpu(copy):
