@@ -7,8 +7,11 @@ import argparse
 import functools
 import itertools
 import math
+import statistics
 import sys
 import time
+import timeit
+from operator import attrgetter
 
 import rivals
 import torch
@@ -29,6 +32,11 @@ def warm(measure):
     if GPU:
         measure()
     return measure()
+
+
+def typical(work, measure, key=None):
+    """A run on 8 images is short enough for chance to matter, so the middle of five counts."""
+    return sorted((measure() for _ in range(5)), key=key)[2] if work is SMALL else warm(measure)
 
 
 def rate(rival, work, size, count, *settings):
@@ -53,25 +61,27 @@ def best_size(rival, work, *settings):
 def start_up(victim):
     """What a script of the rival's spends on imports and on loading the same model."""
     script = f"import torchattacks, feint; feint.load({victim!r}, device='{DEVICE}')"
-    start = time.time()
-    spawn("-c", script)
-    return time.time() - start
+    return statistics.median(timeit.repeat(lambda: spawn("-c", script), number=1, repeat=3))
 
 
 def compare(title, work, contenders, options, amount):
     """`contenders` are (rival, settings for its trial, its settings). The fastest one counts."""
     trials = [best_size(rival, work, *trial) for rival, trial, _ in contenders]
     theirs, name, size = max(
-        (warm(functools.partial(rate, rival, work, size, None, *settings)), rival.__name__, size)
-        for (rival, _, settings), (pace, size) in zip(contenders, trials, strict=True)
+        (
+            typical(work, functools.partial(rate, rival, work, size, None, *rest)),
+            rival.__name__,
+            size,
+        )
+        for (rival, _, rest), (pace, size) in zip(contenders, trials, strict=True)
         if pace >= max(trials)[0] / 2
     )
     Workload(work.case, 2).api(**options | {"queries": 2})  # Imports are not the API's time.
-    api = warm(lambda: work.api(**options))
+    api = typical(work, lambda: work.api(**options), attrgetter("seconds"))
     ours = amount(api) / api.seconds
     yield f"{title} | {work} | {ours:.4g} | {theirs:.4g} ({name}, {size})"
     yield f"{amount(api) / api.attacking / theirs:.2f} | {ours / theirs:.2f}"
-    command = work.command(**options)
+    command = typical(work, lambda: work.command(**options), attrgetter("seconds"))
     yield f"{(amount(command) / theirs + start_up(work.spec.victims[0])) / command.seconds:.2f}"
 
 
