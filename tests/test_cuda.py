@@ -41,6 +41,15 @@ def test_a_function_that_reads_values_is_called_each_time():
     assert [graphs(brightest, images * n).max().item() for n in (1, 2)] == [1, 2]
 
 
+def test_a_graph_that_gives_another_result_is_dropped():
+    graphs, images = Graphs(), pictures(4).cuda()
+
+    def fickle(batch):
+        return batch * (0 if torch.cuda.is_current_stream_capturing() else 1)
+
+    assert graphs(fickle, images).equal(images)
+
+
 @pytest.mark.parametrize("kind", [Slow, Branching, Counting, hooked])
 def test_only_a_faithful_copy_stands_in(kind):
     model, images = kind().cuda(), pictures(8).cuda()

@@ -74,7 +74,7 @@ class _Graph:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
             try:
-                _rehearse(function, own)
+                expected = _rehearse(function, own).float()
                 gc.disable()  # Freeing some older graph would spoil this capture.
                 # Outputs are copied out at once, so all graphs can work in the same memory.
                 self.graph.capture_begin(earlier.graph.pool() if earlier else None, "thread_local")
@@ -86,6 +86,9 @@ class _Graph:
                 stream.synchronize()
                 if collecting:
                     gc.enable()
+        # A wrong gradient would only weaken an attack, and so would go unseen.
+        if not (self(self._inputs) - expected).norm() <= 0.1 * expected.norm():
+            raise RuntimeError("the graph does not give the function's result")
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         count = len(tensors[0])
@@ -95,13 +98,13 @@ class _Graph:
         return self._output[:count].clone()
 
 
-def _rehearse(function: Callable[..., Tensor], arguments: Sequence[Any]) -> None:
+def _rehearse(function: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
     """Libraries set themselves up in a first call. A second raises if it waits for the GPU."""
     function(*arguments)
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        function(*arguments)
+        return function(*arguments)
     finally:
         torch.cuda.set_sync_debug_mode(before)
 
