@@ -165,11 +165,11 @@ def test_no_step_loops_over_the_images(audit, monkeypatch):
     monkeypatch.setattr("feint.core.draws._DENSE", 1 << 30)  # As on a GPU.
     counts, model = [], Whole()
     model.weight.data.zero_()
-    for count in (2, 40, 60):  # The first run may train weights.
+    for count in (2, 64, 128):  # The first run may train weights. The others fill the pool.
         with Calls() as calls:
             audit(model=model, images=pictures(count), queries=24, batch_size=4096)
         counts.append(calls.names.total())
-    assert (counts[2] - counts[1]) / 20 < 70
+    assert (counts[2] - counts[1]) / 64 < 70
 
 
 @pytest.mark.cuda
