@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any
 
 import torch
 
 from feint.attacks.base import Task
+from feint.audit.summary import Fields
 from feint.core.rows import is_large
 from feint.core.threat import Threat, to_levels
 from feint.data.images import to_png
 from feint.engine.cohort import Outcome
 from feint.models.victim import Victim
-
-Fields = dict[str, Any]
 
 
 class Evidence:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from feint.audit.evidence import Evidence
 from feint.audit.plan import Job, Plan
 from feint.audit.screening import screen
 from feint.audit.store import Sink
-from feint.audit.summary import Key, Row
+from feint.audit.summary import Fields, Key, Row
 from feint.core.draws import Draws
 from feint.core.errors import Halt, Refusal
 from feint.core.files import fingerprint
@@ -191,13 +190,13 @@ class Runner:
         task.passes = task.passes.new_tensor(costs)
         return [judge(torch.stack(images), max(times), task, oracle)]
 
-    def _close(self, engagement: Engagement, item: Item, fields: dict[str, Any]) -> None:
+    def _close(self, engagement: Engagement, item: Item, fields: Fields) -> None:
         """Give every unfinished job the same row."""
         for job in self._pending(engagement, item):
             self._write(engagement, job, item, fields)
 
     def _write(
-        self, engagement: Engagement, job: Job, item: Item, fields: dict[str, Any], *files: bytes
+        self, engagement: Engagement, job: Job, item: Item, fields: Fields, *files: bytes
     ) -> None:
         names = ("image", "attack", "victim", "surrogate", "eps")
         key = dict(zip(names, job.key(item, engagement.victim), strict=True))

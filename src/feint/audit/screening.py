@@ -2,19 +2,18 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from feint.audit.engagement import Engagement
 from feint.audit.store import Sink
+from feint.audit.summary import Fields
 from feint.core.goal import Goal
 from feint.core.reply import Reply
 from feint.data.images import Item
 from feint.models.vocabulary import NOTHING
 
-Fields = dict[str, Any]
 _VOTES = 7
 
 

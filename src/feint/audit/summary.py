@@ -4,12 +4,14 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 Status = Literal["fooled", "resisted", "clean_error", "skipped", "error"]
 Key = tuple[str, str, str, str | None, float | None]
+Fields = dict[str, Any]
+"""A row without its key."""
 _WORST_FIRST = ("clean_error", "fooled", "error", "resisted", "skipped")
 
 
